@@ -1,0 +1,1 @@
+"""kernsmith: an auto-tuning tensor compiler."""

@@ -1,0 +1,66 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from kernsmith.ir.errors import Error
+
+
+class DType(Enum):
+    """An element type, named as in NumPy.
+
+    Half types are storage types: their arithmetic runs in float32, and is rounded only by a store or a cast.
+    """
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.bytes: int = self.numpy.itemsize
+        self.bits: int = 8 * self.bytes
+        self.is_float: bool = "float" in name
+        self.is_half: bool = self.is_float and self.bytes == 2
+        self.is_integer: bool = "int" in name
+        self.is_signed: bool = name.startswith("int")
+
+    @staticmethod
+    def of(spec: Any) -> DType:
+        """The type that a name, a NumPy type or a DType stands for."""
+        try:
+            return DType(str(spec) if isinstance(spec, DType | str) else np.dtype(spec).name)
+        except (ValueError, TypeError):
+            raise Error(f"unknown type {spec!r}: use one of {', '.join(map(str, DType))}") from None
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type in which values of this type are computed and accumulated."""
+        return DType.FLOAT32 if self.is_half else self
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value: infinities for a float."""
+        if self.is_float:
+            return -np.inf, np.inf
+        if self is DType.BOOL:
+            return False, True
+        return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+
+    def __str__(self) -> str:
+        return str(self.value)

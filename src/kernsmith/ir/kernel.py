@@ -1,0 +1,73 @@
+"""Kernels: what lowering makes and printers print. Buffers are flat, loops are serial, and vectors are explicit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from kernsmith.ir.expr import Expr, Tensor
+from kernsmith.ir.guard import ALWAYS, Guard
+from kernsmith.ir.index import Index, Var
+from kernsmith.ir.size import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """`buffers[n][address] = values[n]`, all values computed first.
+
+    With a `lane` it is a vector statement, done at once for every value of that variable where `mask` holds.
+    """
+
+    buffers: tuple[Tensor, ...]
+    address: Index
+    values: tuple[Expr, ...]
+    lane: Var | None = None
+    mask: Guard = ALWAYS
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """A serial loop over the values of `var` that are at least every start and below every stop."""
+
+    var: Var
+    body: tuple[Statement, ...]
+    starts: tuple[Index, ...] = ()
+    stops: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Let:
+    var: Var
+    value: Index
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    guard: Guard
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """A hint that the element will be read soon. The address may lie outside the buffer."""
+
+    buffer: Tensor
+    address: Index
+
+
+Statement: TypeAlias = Store | For | Let | If | Prefetch
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A body that runs once for each value of `item`, in any order: a CPU work item or a GPU block."""
+
+    parameters: tuple[Tensor, ...]  # The program's own global tensors; the body reads them at flat addresses.
+    sizes: tuple[Dim, ...]
+    item: Var
+    body: tuple[Statement, ...]
+    registers: tuple[Tensor, ...] = ()
+    shared: tuple[tuple[Tensor, int], ...] = ()  # Each with its byte offset.
+    shared_bytes: int = 0
+    thread: Var | None = None  # A GPU thread's number within its block.

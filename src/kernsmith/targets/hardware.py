@@ -1,0 +1,42 @@
+"""Hardware as data: what lowering and the spaces may ask of a target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Cpu:
+    triple: str
+    model: str  # LLVM's name for the processor.
+    features: frozenset[str]  # LLVM's names for the features that are on.
+    threads: int
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int  # Of one core.
+    l3_bytes: int
+
+
+class Language(Enum):
+    CUDA = "cuda"
+    OPENCL = "opencl"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    language: Language
+    name: str
+    architecture: int  # CUDA's compute capability, as 75 or 90; otherwise 0.
+    processors: int  # Multiprocessors, or compute units.
+    warp: int  # Threads that can exchange registers; 1 where no such size may be assumed.
+    max_threads: int  # In a block.
+    max_shared_bytes: int  # In a block.
+    max_cluster: int  # Blocks that can read each other's shared memory.
+    l2_bytes: int
+    float64: bool
+
+
+Hardware: TypeAlias = Cpu | Gpu
