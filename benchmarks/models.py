@@ -1,0 +1,111 @@
+"""The real models that benchmarks run: each as an ONNX file, a PyTorch module and seeded inputs.
+
+`python benchmarks/models.py [NAME ...]` downloads and exports them, and prints their paths. Exported files are kept in
+the folder that `KERNSMITH_MODELS` names, or else in the user's cache.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from numpy.typing import NDArray
+
+TOKENS = 128
+IMAGE = (1, 3, 224, 224)
+TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A Hugging Face model: an image classifier that gives logits, or a text encoder that gives hidden states."""
+
+    name: str
+    repository: str
+    reads_text: bool = False
+    published_onnx: tuple[str, str] | None = None  # Repository and file. Without one, the module is exported.
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """Values for the sizes that the ONNX file leaves open, matching `inputs`."""
+        return {"batch_size": 1, "sequence_length": TOKENS} if self.reads_text else {}
+
+    def inputs(self, batch: int = 1) -> dict[str, NDArray[Any]]:
+        """Seeded inputs by ONNX name, in the order of the module's arguments."""
+        random = np.random.default_rng(0)
+        if not self.reads_text:
+            return {"pixel_values": random.standard_normal((batch, *IMAGE[1:]), np.float32)}
+        ids = random.integers(1000, 30000, (batch, TOKENS), np.int64)
+        return dict(zip(TEXT_INPUTS, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
+
+    def torch_module(self) -> Any:
+        """A module in evaluation mode that takes the inputs by position and returns one tensor."""
+        import torch
+        import transformers
+
+        loader = transformers.AutoModel if self.reads_text else transformers.AutoModelForImageClassification
+        names = list(self.inputs())
+
+        class FirstOutput(torch.nn.Module):
+            def __init__(self, network: torch.nn.Module) -> None:
+                super().__init__()
+                self.network = network
+
+            def forward(self, *arguments: torch.Tensor) -> Any:
+                return self.network(**dict(zip(names, arguments, strict=True)))[0]
+
+        return FirstOutput(loader.from_pretrained(self.repository)).eval()
+
+    def onnx_path(self) -> Path:
+        """The ONNX file, downloaded or exported on first use."""
+        if self.published_onnx is not None:
+            from huggingface_hub import hf_hub_download
+
+            return Path(hf_hub_download(*self.published_onnx))
+        folder = Path(os.environ.get("KERNSMITH_MODELS") or platformdirs.user_cache_path("kernsmith") / "models")
+        path = folder / f"{self.name}.onnx"
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            # An interrupted export must not leave a file that looks finished.
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                self._export(Path(scratch) / path.name)
+                (Path(scratch) / path.name).replace(path)
+        return path
+
+    def _export(self, path: Path) -> None:
+        import torch
+
+        # Export takes a size of one for a constant, so an open batch is traced at two.
+        inputs = self.inputs(batch=2 if self.reads_text else 1)
+        open_sizes = (tuple(dict(enumerate(self.dims)) for _ in inputs),) if self.reads_text else None
+        torch.onnx.export(
+            self.torch_module(),
+            tuple(map(torch.from_numpy, inputs.values())),
+            path,
+            input_names=list(inputs),
+            output_names=["last_hidden_state" if self.reads_text else "logits"],
+            dynamic_shapes=open_sizes,
+            external_data=False,
+            verbose=False,
+        )
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("resnet50", "microsoft/resnet-50"),
+        Model("minilm", "sentence-transformers/all-MiniLM-L6-v2", True, ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
+        Model("vit", "google/vit-base-patch16-224"),
+        Model("bert", "google-bert/bert-base-uncased", True),
+    )
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or MODELS:
+        print(name, MODELS[name].onnx_path(), flush=True)
