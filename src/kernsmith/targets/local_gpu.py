@@ -1,0 +1,89 @@
+"""Finds the GPUs of this machine through their drivers, and describes them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from kernsmith.ir.errors import Error
+from kernsmith.targets.hardware import Gpu
+from kernsmith.targets.processors import KIB
+from kernsmith.targets.tags import nvidia_gpu, opencl_gpu
+
+
+class NoDeviceError(Error):
+    """The machine lacks a device of the kind asked for, or the library that talks to it."""
+
+
+def cuda_result(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call gave back. A failure is raised."""
+    if result[0]:
+        raise Error(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@functools.cache
+def cuda_driver() -> Any:
+    """The driver's API, initialised."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise NoDeviceError("CUDA needs an extra: run `pip install '.[cuda]'` in kernsmith's source folder") from None
+    try:
+        cuda_result(driver.cuInit(0))
+    except (RuntimeError, OSError, Error) as error:
+        raise NoDeviceError(f"no CUDA device was found ({str(error).splitlines()[0].rstrip(': ')})") from None
+    return driver
+
+
+def cuda_device(index: int = 0) -> Any:
+    driver = cuda_driver()
+    if not 0 <= index < (count := cuda_result(driver.cuDeviceGetCount())):
+        raise NoDeviceError(f"there is no CUDA device {index}: this machine has {count}")
+    return cuda_result(driver.cuDeviceGet(index))
+
+
+def local_cuda(index: int = 0) -> Gpu:
+    driver, device = cuda_driver(), cuda_device(index)
+
+    def attribute(name: str) -> int:
+        number = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(cuda_result(driver.cuDeviceGetAttribute(number, device)))
+
+    return nvidia_gpu(
+        name=cuda_result(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
+        architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        processors=attribute("MULTIPROCESSOR_COUNT"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    )
+
+
+def opencl_device(index: int = 0) -> Any:
+    """Devices are numbered across all platforms, GPUs first."""
+    try:
+        import pyopencl as cl
+    except ImportError:
+        raise NoDeviceError(
+            "OpenCL needs an extra: run `pip install '.[opencl]'` in kernsmith's source folder"
+        ) from None
+    try:
+        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.Error as error:
+        raise NoDeviceError(f"no OpenCL device was found ({error})") from None
+    if not 0 <= index < len(devices):
+        raise NoDeviceError(f"there is no OpenCL device {index}: this machine has {len(devices)}")
+    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)[index]
+
+
+def local_opencl(index: int = 0) -> Gpu:
+    device = opencl_device(index)
+    # A CPU driver reports limits far beyond any GPU's, and schedules that reach them are only slow to compile.
+    return opencl_gpu(
+        name=device.name.strip(),
+        processors=device.max_compute_units,
+        threads=min(device.max_work_group_size, device.max_work_item_sizes[0], 1024),
+        shared_bytes=min(device.local_mem_size, 64 * KIB),
+        l2_bytes=device.global_mem_cache_size,
+        float64="cl_khr_fp64" in device.extensions,
+    )
