@@ -95,7 +95,7 @@ def check(claims: Sequence[Claim], stage: str) -> None:
                 place += [f"{dim} = {size}" for dim, size in sizes.items()]
                 shown = claim.position.index if isinstance(claim.position, IndexValue) else claim.position
                 raise Error(
-                    f"{stage!r} goes out of bounds of {claim.tensor.name!r}: along axis {claim.axis}, of size {extent}, "
+                    f"{stage!r} leaves the bounds of {claim.tensor.name!r}: on axis {claim.axis}, of size {extent}, "
                     f"the index {shown} is {position[first]}{' at ' if place else ''}{', '.join(place)}. "
                     "Guard it with ks.where(condition, ..., fill), or correct the shape"
                 )

@@ -14,11 +14,6 @@ from kernsmith.ir.expr import Apply, Op
 Array: TypeAlias = NDArray[Any]
 
 
-def widened(array: Any, dtype: DType) -> Array:
-    """The array in the type in which values of `dtype` are evaluated: float64 for every float."""
-    return np.asarray(array, np.float64 if dtype.is_float else dtype.numpy)
-
-
 def _erf(x: Array) -> Any:
     from scipy.special import erf
 
@@ -96,13 +91,10 @@ def _cast(x: Array, source: DType, dtype: DType) -> Any:
     return x if widens else x.astype(dtype.numpy)
 
 
-def applied(node: Apply, args: Sequence[Array]) -> Array:
+def applied(node: Apply, args: Sequence[Array]) -> Any:
     """The node's function of its evaluated arguments."""
-    with np.errstate(all="ignore"):
-        if node.op is Op.CAST:
-            result = _cast(args[0], node.args[0].dtype, node.dtype)
-        elif node.op is Op.BITCAST:
-            result = args[0].astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
-        else:
-            result = _FUNCTIONS[node.op](*args)
-        return widened(result, node.dtype)
+    if node.op is Op.CAST:
+        return _cast(args[0], node.args[0].dtype, node.dtype)
+    if node.op is Op.BITCAST:
+        return args[0].astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
+    return _FUNCTIONS[node.op](*args)

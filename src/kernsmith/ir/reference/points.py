@@ -2,52 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from kernsmith.ir.dtype import DType
-from kernsmith.ir.expr import Apply, Const, Expr, Gathered, Holds, IndexValue, Number, Operand, Read, Tensor
+from kernsmith.ir.expr import Apply, Const, Expr, Gathered, Holds, IndexValue, Number, Operand, Read
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Digit, Index, Part, Var
-from kernsmith.ir.reference.functions import Array, applied, widened
+from kernsmith.ir.reference.functions import Array, applied
 from kernsmith.ir.size import Dim, value_of
+
+
+class Precision(Enum):
+    FLOAT64 = "float64"  # Every float is a float64, rounded only by a cast to a narrower float.
+    DECLARED = "declared"  # As in the kernels.
+
+    def computed(self, dtype: DType) -> np.dtype[Any]:
+        return np.dtype(np.float64) if dtype.is_float and self is Precision.FLOAT64 else dtype.arithmetic.numpy
+
+    def stored(self, dtype: DType) -> np.dtype[Any]:
+        return self.computed(dtype) if self is Precision.FLOAT64 else dtype.numpy
 
 
 class Points:
     """The points at which each variable has the values of its array. The arrays broadcast against each other.
 
-    `load(tensor, indices)` gives a tensor's elements, and `operands` fill the holes of a reducer's rule.
+    Expressions here read no tensor. `operands` fill the holes of a reducer's rule.
     """
 
     def __init__(
         self,
         coordinates: Mapping[Var, Any],
-        sizes: Mapping[Dim, int],
-        load: Callable[[Tensor, tuple[Array, ...]], Any] | None = None,
+        sizes: Mapping[Dim, int] = {},
+        precision: Precision = Precision.FLOAT64,
         operands: Sequence[Array] = (),
     ) -> None:
-        self.sizes = sizes
-        self._load = load
+        self.precision = precision
+        self._sizes = sizes
         self._operands = operands
         self._digits: dict[Digit, Any] = {var: values for var, values in coordinates.items()}
         self._values: dict[Expr, Array] = {}
 
     def index(self, index: Index) -> Array:
-        total: Any = np.int64(value_of(index.offset, self.sizes))
+        total: Any = np.int64(value_of(index.offset, self._sizes))
         for digit, coefficient in index.terms.items():
-            total = total + self._digit(digit) * value_of(coefficient, self.sizes)
+            total = total + self._digit(digit) * value_of(coefficient, self._sizes)
         return np.asarray(total)
 
     def _digit(self, digit: Digit) -> Any:
         if digit not in self._digits:
             match digit:
                 case Part(form, divisor, modulus):
-                    part = self.index(form) // (value_of(divisor, self.sizes) or 1)
-                    self._digits[digit] = part if modulus is None else part % (value_of(modulus, self.sizes) or 1)
+                    part = self.index(form) // (value_of(divisor, self._sizes) or 1)
+                    self._digits[digit] = part if modulus is None else part % (value_of(modulus, self._sizes) or 1)
                 case Gathered(value, extent):
-                    self._digits[digit] = np.clip(self.value(value), 0, max(value_of(extent, self.sizes) - 1, 0))
+                    self._digits[digit] = np.clip(self.value(value), 0, max(value_of(extent, self._sizes) - 1, 0))
         return self._digits[digit]
 
     def guard(self, guard: Guard) -> Array:
@@ -58,13 +70,14 @@ class Points:
 
     def value(self, node: Expr) -> Array:
         if (known := self._values.get(node)) is None:
-            known = self._values[node] = self._evaluated(node)
+            with np.errstate(all="ignore"):
+                known = self._values[node] = np.asarray(self._evaluated(node), self.precision.computed(node.dtype))
         return known
 
-    def _evaluated(self, node: Expr) -> Array:
+    def _evaluated(self, node: Expr) -> Any:
         match node:
             case Const(value, dtype):
-                return number(value, dtype)
+                return literal(value, dtype)
             case Operand(position):
                 return self._operands[position]
             case IndexValue(index):
@@ -72,26 +85,14 @@ class Points:
             case Holds(guard):
                 return self.guard(guard)
             case Read():
-                return widened(self.read(node), node.dtype)
+                return self.read(node, self.precision.computed(node.dtype))
         assert isinstance(node, Apply)
         return applied(node, [self.value(arg) for arg in node.args])
 
-    def read(self, node: Read) -> Array:
-        """The elements, in the type in which they are stored."""
-        assert self._load is not None
-        shape = [value_of(extent, self.sizes) for extent in node.tensor.shape]
-        if 0 in shape:
-            return number(node.fill, node.dtype)
-        indices = tuple(map(self.index, node.indices))
-        if node.guard.always:
-            return np.asarray(self._load(node.tensor, indices))
-        inside = tuple(np.clip(index, 0, extent - 1) for index, extent in zip(indices, shape, strict=True))
-        elements = np.asarray(self._load(node.tensor, inside))
-        with np.errstate(over="ignore"):
-            return np.where(self.guard(node.guard), elements, number(node.fill, node.dtype).astype(elements.dtype))
+    def read(self, node: Read, dtype: np.dtype[Any]) -> Array:
+        raise NotImplementedError("these points hold no tensors")
 
 
-def number(value: Number, dtype: DType) -> Array:
-    """A literal as the kernels hold it, so that comparing with it gives the same answer."""
-    with np.errstate(over="ignore"):
-        return widened(np.asarray(value).astype(dtype.arithmetic.numpy), dtype)
+def literal(value: Number, dtype: DType) -> Array:
+    """A number as the kernels hold it, so that comparing with it gives the same answer."""
+    return np.asarray(value).astype(dtype.arithmetic.numpy)
