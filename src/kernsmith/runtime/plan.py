@@ -90,3 +90,14 @@ class Plan:
     def results(self) -> tuple[Tensor, ...]:
         """The tensors of `Region.OUTPUT`."""
         return self.outputs + tuple(check.flag for check in self.checks)
+
+    def slot(self, place: Place) -> int:
+        """The place's number among inputs, results, constants and temporaries. An aliased output has its input's."""
+        if place.region is Region.OUTPUT and place.index in dict(self.aliases):
+            return dict(self.aliases)[place.index]
+        counts = (len(self.inputs), len(self.outputs) + len(self.checks), len(self.constants))
+        return sum(counts[: list(Region).index(place.region)]) + place.index
+
+    @property
+    def result_slots(self) -> list[int]:
+        return [self.slot(Place(Region.OUTPUT, index)) for index in range(len(self.results))]

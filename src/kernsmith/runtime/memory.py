@@ -1,0 +1,97 @@
+"""Host memory for kernels: aligned, on huge pages when large, and reused once the caller has dropped it."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernsmith.runtime import system
+
+Array: TypeAlias = NDArray[Any]
+
+CACHE_LINE = 64
+POISON = 0xFF  # NaN in every float type, so that an element which was never written shows.
+
+_DATA_FIELD = object.__basicsize__  # In NumPy's C interface, an array's data pointer follows the object's header.
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, which costs as much as a small kernel, read directly."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def packed(sizes: Sequence[int], alignment: int) -> tuple[list[int], int]:
+    """Aligned offsets that lay these sizes end to end, and the total."""
+    offsets, total = [], 0
+    for size in sizes:
+        offsets.append(total)
+        total += round_up(size, alignment)
+    return offsets, total
+
+
+def bytes_of(array: Array) -> Array:
+    """The array's elements in row-major order as bytes: a view, if the array is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+class Block:
+    """Aligned bytes. Every array made from them refers to `owner`, so its reference count tells if any is alive."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        if size >= system.HUGE_PAGE // 2:
+            alignment = system.HUGE_PAGE
+            self.owner = np.frombuffer(system.pages(round_up(size, alignment) + alignment), np.uint8)
+        else:
+            alignment = CACHE_LINE
+            self.owner = np.empty(size + alignment, np.uint8)
+        self.start = -address_of(self.owner) % alignment
+        self.address = address_of(self.owner) + self.start
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> Array:
+        return np.ndarray(shape, dtype, self.owner, self.start + offset)
+
+
+def aligned_copies(arrays: Sequence[Array]) -> list[Array]:
+    """Copies that lie together in one block, each on a cache line."""
+    offsets, total = packed([array.nbytes for array in arrays], CACHE_LINE)
+    block = Block(total)
+    copies = [block.array(array.shape, array.dtype, offset) for array, offset in zip(arrays, offsets, strict=True)]
+    for copy, array in zip(copies, arrays, strict=True):
+        copy[...] = array
+    return copies
+
+
+def poisoned(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+    array = Block(size).array(shape, dtype)
+    bytes_of(array).fill(POISON)
+    return array
+
+
+class Recycler:
+    """Memory for one output. Fresh pages fault when first written, which can take longer than the kernel."""
+
+    KEPT = 2  # In `y = f(x)` the last result is still alive while the next is computed.
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
+        for block in self._blocks:
+            # The two references are the block's and the argument's.
+            if size <= block.size <= 2 * size and sys.getrefcount(block.owner) == 2:
+                break
+        else:
+            block = Block(size)
+            self._blocks = [block, *self._blocks[: self.KEPT - 1]]
+        return block.array(shape, dtype)

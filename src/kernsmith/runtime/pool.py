@@ -1,0 +1,97 @@
+"""Loads machine code into this process: kernels, and the thread pool of `pool.ll` that runs them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterable
+from importlib import resources
+from typing import Any
+
+from kernsmith.ir.errors import Error
+from kernsmith.runtime import system
+from kernsmith.targets.llvm import compile_llvm, llvm_binding
+from kernsmith.targets.local_cpu import local_cpu, usable_threads
+from kernsmith.targets.processors import architecture_of
+
+SPIN_NANOSECONDS = 200_000  # Long enough to bridge the Python between two calls in a loop.
+
+_POOL_BYTES = 512
+_SHARE_BYTES = 128
+_SETTINGS_BYTES = 16  # The pool's first two fields, which never change.
+_pools: dict[int, int] = {}
+
+
+class Call(ctypes.Structure):
+    """`%Call` in `pool.ll`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("pool", "steps", "step_count", "slots", "buffers", "scratch"),
+            *("rows", "row_length", "row_count", "next_row", "runs", "times"),
+        )
+    )
+
+
+class Linker:
+    """Object files linked into this process. Their memory is freed with the linker."""
+
+    def __init__(self) -> None:
+        self._jit = _llvm_with_libraries().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        self._libraries: list[Any] = []
+
+    def link(self, code: bytes, symbols: Iterable[str]) -> dict[str, int]:
+        """The address of each symbol."""
+        symbols = set(symbols)
+        builder = llvm_binding().JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        try:
+            library = builder.link(self._jit, f"library{len(self._libraries)}")
+        except RuntimeError as error:
+            raise Error(f"cannot link a kernel: {error}") from None
+        self._libraries.append(library)
+        return {symbol: library[symbol] for symbol in symbols}
+
+    def keep_for_ever(self) -> None:
+        for handle in (*self._libraries, self._jit):
+            handle.detach()
+
+
+@functools.cache
+def _llvm_with_libraries() -> Any:
+    for library in system.LIBRARIES:
+        llvm_binding().load_library_permanently(library)
+    return llvm_binding()
+
+
+@functools.cache
+def native_run() -> Callable[[int], int]:
+    """`@run`, which takes the address of a `Call` and releases the interpreter's lock while it works."""
+    cpu = local_cpu()
+    text = resources.files(__package__).joinpath("pool.ll").read_text() + system.primitives(architecture_of(cpu.triple))
+    linker = Linker()
+    address = linker.link(compile_llvm(text, cpu), ["run"])["run"]
+    linker.keep_for_ever()
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)
+
+
+def pool_address(threads: int) -> int:
+    """The pool that all executables with this many threads share. Its workers start when first needed."""
+    if threads not in _pools:
+        address = system.immortal_memory(_POOL_BYTES + threads * _SHARE_BYTES)
+        # With more threads than cores, a spinning worker would only keep a working one waiting.
+        spin = SPIN_NANOSECONDS if threads <= usable_threads() else 0
+        (ctypes.c_int64 * 2).from_address(address)[:] = [threads, spin]
+        _pools.setdefault(threads, address)
+    return _pools[threads]
+
+
+def _forget_workers() -> None:
+    for threads, address in _pools.items():
+        ctypes.memset(address + _SETTINGS_BYTES, 0, _POOL_BYTES + threads * _SHARE_BYTES - _SETTINGS_BYTES)
+
+
+os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,104 @@
+"""Solves a plan's named sizes from the shapes of a call's inputs, and evaluates all that depends on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernsmith.ir.errors import Error
+from kernsmith.ir.expr import Tensor
+from kernsmith.ir.size import Dim, Extent, Size, dims_of, resized, value_of
+from kernsmith.runtime.plan import Plan
+
+Shape = tuple[int, ...]
+
+
+class Sizing:
+    """A plan's extents as numbers, for one set of input shapes."""
+
+    def __init__(self, plan: Plan, shapes: Sequence[Shape]) -> None:
+        self.sizes = solve(plan.inputs, shapes)
+        self._values: dict[Size, int] = {}
+        self.inputs = [self._form(tensor) for tensor in plan.inputs]
+        self.results = [self._form(tensor) for tensor in plan.results]
+        self.offsets = [self.value(temporary.offset) for temporary in plan.temporaries]
+        self.temporary_bytes = [self.value(temporary.bytes) for temporary in plan.temporaries]
+        self.arena_bytes = max(map(sum, zip(self.offsets, self.temporary_bytes, strict=True)), default=0)
+        self.grids = [self.value(step.launch.grid) for step in plan.steps]
+        self.arguments = [[self.value(Size.of(dim)) for dim in step.launch.sizes] for step in plan.steps]
+        self.table: Any = None  # The device's own form of the launch list, made on first use.
+
+    def value(self, extent: Extent) -> int:
+        if isinstance(extent, int):
+            return extent
+        if extent not in self._values:
+            if unknown := [dim.name for dim in dims_of(extent) if dim not in self.sizes]:
+                raise Error(f"no input's shape gives the size {unknown[0]!r}: use it in an input, or make it a number")
+            self._values[extent] = max(0, value_of(extent, self.sizes))
+        return self._values[extent]
+
+    def _form(self, tensor: Tensor) -> tuple[Shape, np.dtype[Any], int]:
+        """Shape, type and bytes."""
+        shape = tuple(map(self.value, tensor.shape))
+        return shape, tensor.dtype.numpy, math.prod(shape) * tensor.dtype.bytes
+
+    @property
+    def largest_bytes(self) -> int:
+        return max([size for _, _, size in self.results] + self.temporary_bytes, default=0)
+
+
+def solve(inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> dict[Dim, int]:
+    """The sizes that give the inputs these shapes. Shapes that no sizes within their bounds give are refused."""
+    sizes: dict[Dim, int] = {}
+    sources: dict[Dim, str] = {}
+
+    def mismatch(tensor: Tensor, shape: Shape, extent: Extent = 0) -> Error:
+        known = [f"{dim} = {sizes[dim]} from {sources[dim]!r}" for dim in dims_of(extent) if dim in sizes]
+        where = f" with {' and '.join(known)}" if known else ""
+        return Error(f"argument {tensor.name!r} must have shape {tensor.shape}{where}, but has shape {shape}")
+
+    waiting = []
+    for tensor, shape in zip(inputs, shapes, strict=True):
+        if len(shape) != len(tensor.shape):
+            raise mismatch(tensor, shape)
+        waiting += [(tensor, shape, extent, length) for extent, length in zip(tensor.shape, shape, strict=True)]
+
+    while waiting:
+        postponed = []
+        for equation in waiting:
+            tensor, shape, extent, length = equation
+            rest = resized(extent, sizes)
+            if isinstance(rest, int):
+                if rest != length:
+                    raise mismatch(tensor, shape, extent)
+            elif (line := _as_line(rest)) is None:
+                postponed.append(equation)
+            else:
+                dim, slope, intercept = line
+                value, remainder = divmod(length - intercept, slope)
+                if remainder:
+                    raise mismatch(tensor, shape, extent)
+                if not dim.min <= value <= dim.max:
+                    raise Error(
+                        f"argument {tensor.name!r} of shape {shape} makes {dim} = {value}, outside the range "
+                        f"{dim.min} to {dim.max} that was compiled for: compile with wider bounds"
+                    )
+                sizes[dim], sources[dim] = value, tensor.name
+        if len(postponed) == len(waiting):
+            tensor, _, extent, _ = postponed[0]
+            raise Error(f"cannot solve {extent} from the shape of {tensor.name!r}: give each size an axis of its own")
+        waiting = postponed
+    return sizes
+
+
+def _as_line(size: Size) -> tuple[Dim, int, int] | None:
+    """The size as `slope * dim + intercept`, if it is that."""
+    match size.terms:
+        case [((Dim() as dim,), slope)]:
+            return dim, slope, 0
+        case [((Dim() as dim,), slope), ((), intercept)]:
+            return dim, slope, intercept
+    return None
