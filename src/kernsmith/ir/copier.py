@@ -62,7 +62,8 @@ class Copier:
         if node not in self._exprs:
             if isinstance(node, Read):
                 indices = [self._index(index) for index in node.indices]
-                self._exprs[node] = read(*self.copies([node.tensor]), indices, self._guard(node.guard), node.fill)
+                (tensor,) = self.copies([node.tensor])
+                self._exprs[node] = read(tensor, indices, self._guard(node.guard), node.fill)
             else:
                 self._exprs[node] = rebuilt(node, self._expr, self._index)
         return self._exprs[node]

@@ -68,6 +68,14 @@ class Guard(Structural):
         fixed = tuple(condition for condition in self.conditions if condition.variables.isdisjoint(inner))
         return Guard(fixed), Guard(tuple(condition for condition in self.conditions if condition not in fixed))
 
+    def somewhere(self, inner: frozenset[Var] | set[Var]) -> Guard:
+        """A guard free of the `inner` variables that holds if this one does for some of their values."""
+        return Guard.of(fixed + rest.bounds[1] for fixed, rest in (c.separated(inner) for c in self.conditions))
+
+    def everywhere(self, inner: frozenset[Var] | set[Var]) -> Guard:
+        """A guard free of the `inner` variables that holds only if this one does for all of their values."""
+        return Guard.of(fixed + rest.bounds[0] for fixed, rest in (c.separated(inner) for c in self.conditions))
+
     def substituted(self, values: Substitution) -> Guard:
         if self.always or self.variables.isdisjoint(values):
             return self
@@ -79,7 +87,13 @@ NEVER = Guard((Index({}, -1),))
 
 
 def _implies(fact: Index, condition: Index) -> bool:
-    return least((condition - fact).bounds[0]) >= 0
+    for digit, coefficient in fact.terms.items():
+        other = condition.terms.get(digit)
+        if other is not None:
+            # Conditions are kept in lowest terms, so the fact may need scaling to cancel a digit.
+            scale = other // coefficient if isinstance(other, int) and isinstance(coefficient, int) else 1
+            return least((condition - fact * max(scale, 1)).bounds[0]) >= 0
+    return not (fact.terms and condition.terms) and least((condition - fact).bounds[0]) >= 0
 
 
 def _reduced(condition: Index) -> Index:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
-from kernsmith.ir.size import Extent, Size, at_most, divide, greatest, least
+from kernsmith.ir.size import Extent, at_most, divide, greatest, least
 
 
 class Structural:
@@ -144,6 +144,14 @@ class Index:
                     low, high = low + min(map(least, ends)), high + max(map(greatest, ends))
             self._bounds = low, high
         return self._bounds
+
+    def extents(self) -> Iterator[Extent]:
+        """Every coefficient, offset, divisor and digit range in the index."""
+        yield self.offset
+        for digit, coefficient in self.terms.items():
+            yield from (coefficient, digit.bounds[1])
+            if isinstance(digit, Part):
+                yield from (digit.divisor, *digit.form.extents())
 
     def within(self, extent: Extent) -> bool:
         """Whether the index is proved to lie in `range(extent)`."""
@@ -335,8 +343,3 @@ def unflattened(position: Index, shape: Sequence[Extent]) -> tuple[Index, ...]:
         indices.append(position // stride % (extent or 1) if axis else position // stride)
         stride = stride * (extent or 1)
     return tuple(reversed(indices))
-
-
-def is_static(index: Index) -> bool:
-    """Whether no run-time size scales or shifts the index's digits."""
-    return not any(isinstance(extent, Size) for extent in (index.offset, *index.terms.values()))

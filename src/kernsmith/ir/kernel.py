@@ -46,6 +46,7 @@ class Let:
 class If:
     guard: Guard
     body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

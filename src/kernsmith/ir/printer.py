@@ -139,6 +139,7 @@ class Printer:
             case Loop(var, body, binding):
                 marks = [binding.value] * (binding is not Binding.SERIAL)
                 marks += ["in order"] * tree.ordered + ["peeled"] * tree.peeled
+                marks += [f"prefetching {self.name(tensor)} for {outer}" for tensor, outer in tree.prefetched]
                 yield f"for {self._ranges([var])}{''.join(f' {mark}' for mark in marks)}:"
                 yield from _indented(line for child in body for line in self._tree(child))
             case Leaf(_, targets, indices, values, guard, reducer, _, initial):
@@ -168,6 +169,8 @@ class Printer:
                 case Prefetch(buffer, address):
                     yield f"prefetch {self._element([buffer], [address])}"
             yield from _indented(self._statements(getattr(statement, "body", ())))
+            if isinstance(statement, If) and statement.otherwise:
+                yield from ("else:", *_indented(self._statements(statement.otherwise)))
 
     def kernel(self, kernel: Kernel) -> str:
         counters = self._ranges([kernel.item, kernel.thread] if kernel.thread else [kernel.item])

@@ -5,16 +5,18 @@ A program means what its loops do when run one after another, whatever they are 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import TypeAlias
 
-from kernsmith.ir.expr import Expr, Holds, IndexValue, Read, Rewriter, Tensor, reads, substituted
+from kernsmith.ir.expr import Expr, Holds, IndexValue, Read, Rewriter, Tensor, reads, substituted, walk
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Index, Substitution, Var
-from kernsmith.ir.stage import Reducer
+from kernsmith.ir.size import dims_of
+from kernsmith.ir.stage import Reducer, Stage
 
 
 class Binding(Enum):
@@ -67,6 +69,23 @@ class Leaf:
             initial=tuple(substituted(value, values) for value in self.initial),
         )
 
+    def own_nest(self, path: Path) -> Path | None:
+        """The innermost loops around the leaf, if they are still those of a stage: one for each axis, and its alone."""
+        axes = {index.var for index in self.indices if index.constant != 0} | self.reduced
+        nest = path[max(len(path) - len(axes), 0) :]
+        sides = zip(self.indices, self.targets[0].shape, strict=True)
+        whole = all(index.var.extent == extent if index.var else extent in (0, 1) for index, extent in sides)
+        alone = all(len(loop.body) == 1 and not loop.ordered for loop in nest)
+        return nest if whole and alone and {loop.var for loop in nest} == axes else None
+
+    def as_stage(self, nest: Path) -> Stage:
+        """The stage that this leaf is, if `nest` has one loop for each of its axes. Its guard is left out."""
+        axes = tuple(
+            i.var or Var("unit", extent) for i, extent in zip(self.indices, self.targets[0].shape, strict=True)
+        )
+        reduce_axes = tuple(loop.var for loop in nest if loop.var in self.reduced)
+        return Stage(self.targets, axes, self.values, reduce_axes, self.reducer)
+
     def rewritten(self, rewriter: Rewriter) -> Leaf:
         return replace(
             self,
@@ -86,6 +105,7 @@ class Loop:
     binding: Binding = Binding.SERIAL
     ordered: bool = False  # An iteration depends on the ones before it: a recurrence, or a scatter with duplicates.
     peeled: bool = False  # Iterations at a border get code of their own, and the others lose their guards.
+    prefetched: tuple[tuple[Tensor, str], ...] = ()  # Tensors to fetch ahead, each for the next turn of an outer loop.
 
     @property
     def name(self) -> str:
@@ -109,6 +129,21 @@ def descend(body: Sequence[Tree], path: Path = ()) -> Iterator[tuple[Tree, Path]
 
 def leaves(*body: Tree) -> list[Leaf]:
     return [node for node, _ in descend(body) if isinstance(node, Leaf)]
+
+
+def mapped(tree: Tree, change: Callable[[Leaf], Leaf]) -> Tree:
+    """The tree with every leaf changed. Unchanged parts stay the same objects."""
+    if isinstance(tree, Leaf):
+        return change(tree)
+    body = tuple([mapped(child, change) for child in tree.body])
+    return tree if body == tree.body else replace(tree, body=body)
+
+
+def rewrapped(loops: Sequence[Loop], *body: Tree) -> tuple[Tree, ...]:
+    """The body inside copies of the loops, outermost first."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
 
 
 def nested(variables: Sequence[Var], *body: Tree) -> tuple[Tree, ...]:
@@ -136,6 +171,24 @@ class Program:
     @cached_property
     def leaves(self) -> list[Leaf]:
         return [node for node, _ in self.places.values() if isinstance(node, Leaf)]
+
+    @cached_property
+    def prepared(self) -> dict[Tree, Stage]:
+        """The top-level nests that run at compile time: unscheduled stages of fixed size that read only constants."""
+        found, known = {}, set(self.constant)
+        writes = Counter(tensor for leaf in self.leaves for tensor in leaf.targets)
+        for tree in self.body:
+            leaf, *others = leaves(tree)
+            if others or not known.issuperset(access.tensor for access in leaf.reads):
+                continue
+            path = self.places[leaf.name][1]
+            inner = all(writes[tensor] == 1 and tensor not in self.outputs for tensor in leaf.targets)
+            extents = [*leaf.targets[0].shape, *(loop.var.extent for loop in path)]
+            extents += [e for node in walk(*leaf.values) for index in node.indices_used for e in index.extents()]
+            if inner and leaf.guard.always and leaf.own_nest(path) == path and not dims_of(*extents):
+                found[tree] = leaf.as_stage(path)
+                known.update(leaf.targets)
+        return found
 
     def __repr__(self) -> str:
         from kernsmith.ir.printer import Printer

@@ -1,0 +1,146 @@
+"""Prints loads and stores: scalar, contiguous, strided or gathered, each with or without a guard."""
+
+from __future__ import annotations
+
+from kernsmith.emit.llvm.indices import Indices, integer
+from kernsmith.emit.llvm.writer import Value, Writer, constant, element_of, suffix
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Memory, Read, Tensor
+from kernsmith.ir.guard import Guard
+from kernsmith.ir.index import ZERO, Index
+from kernsmith.ir.size import Extent, greatest, least
+
+ZERO_BYTES = 1 << 16
+ZEROS = f"@zeros = internal global [{ZERO_BYTES} x i8] zeroinitializer, align 64"
+
+
+class Buffers:
+    def __init__(self, writer: Writer, indices: Indices) -> None:
+        self.bases: dict[Tensor, Value] = {}
+        self._writer = writer
+        self._indices = indices
+        self._loaded: dict[Tensor, dict[tuple[Read, int], Value]] = {}
+        self._anchors: dict[tuple[Tensor, Guard, Index], Extent] = {}
+
+    def forget(self) -> None:
+        """Called where control flow joins or splits, past which earlier loads are not reused."""
+        self._loaded.clear()
+
+    def _offset(self, pointer: Value, tensor: Tensor, by: Value) -> Value:
+        if by.text == "0":
+            return pointer
+        text = f"getelementptr {element_of(tensor.dtype, in_memory=True)}, {pointer}, {by}"
+        return self._writer.pure(text, "ptr", max(pointer.lanes, by.lanes), pointer, by)
+
+    def pointer(self, tensor: Tensor, address: Index, base: Value | None = None) -> Value:
+        pointer = base or self.bases[tensor]
+        if self._indices.lane in address.variables:
+            return self._offset(pointer, tensor, self._indices.index(address))
+        for _, term in self._indices.terms(address):
+            pointer = self._offset(pointer, tensor, term)
+        return self._offset(pointer, tensor, self._indices.extent(address.offset))
+
+    def _shape(self, address: Index) -> tuple[int, Extent | None, Index]:
+        """The lanes that an address has, the stride between them if it is even, and the first lane's address."""
+        lane = self._indices.lane
+        if lane is None or lane not in address.variables:
+            return 0, 0, address
+        stride = address.stride(lane)
+        return greatest(lane.extent), stride, address if stride is None else address.substituted({lane: ZERO})
+
+    def load(self, access: Read) -> Value:
+        lane = self._indices.lane
+        key = access, greatest(lane.extent) if lane is not None and lane in access.variables else 0
+        loaded = self._loaded.setdefault(access.tensor, {})
+        # A gathered address can change with a store to another tensor.
+        if key not in loaded or access.children:
+            value = self._load(access)
+            loaded[key] = self._writer.converted("trunc", value, "i1") if access.dtype is DType.BOOL else value
+        return loaded[key]
+
+    def _load(self, access: Read) -> Value:
+        writer, tensor, (address,) = self._writer, access.tensor, access.indices
+        lanes, stride, first = self._shape(address)
+        if access.guard.always and stride is not None:
+            return self._strided(tensor, self.pointer(tensor, first), lanes, stride)
+        fill = constant(access.fill, tensor.dtype, in_memory=True)
+        test = Value("true", "i1") if access.guard.always else self._indices.guard(access.guard)
+        if stride is not None and address.within(tensor.size) and (test.lanes or tensor.memory is Memory.REGISTER):
+            return writer.select(test, self._strided(tensor, self.pointer(tensor, first), lanes, stride), fill)
+        if not test.lanes and isinstance(stride, int) and 0 <= stride * lanes * tensor.dtype.bytes < ZERO_BYTES // 2:
+            value = self._strided(tensor, self._or_zeros(access, first, test), lanes, stride)
+            return value if access.fill == 0 else writer.select(test, value, fill)
+        lanes = max(lanes, test.lanes, 1)
+        pointer = self.pointer(tensor, first if stride == 1 else address)
+        pointer = pointer if stride == 1 else writer.widened(pointer, lanes)
+        fill = writer.widened(fill, lanes)
+        name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{suffix(fill)}.{suffix(pointer)}"
+        text = writer.call_text(name, fill.type, _aligned(pointer, tensor), writer.widened(test, lanes), fill)
+        return writer.effect(text, fill.element, lanes)
+
+    def _or_zeros(self, access: Read, address: Index, test: Value) -> Value:
+        """A pointer to the element, or into a field of zeros where the guard fails.
+
+        The choice is made outside the loops that the guard does not depend on, so padding costs them nothing.
+        """
+        tensor, room = access.tensor, ZERO_BYTES // 2 // access.dtype.bytes
+        inner = ZERO
+        for digit, term in reversed(self._indices.terms(address)):
+            wider = inner + Index({digit: address.terms[digit]}, 0)
+            if term.level <= test.level or least(wider.bounds[0]) < 0 or greatest(wider.bounds[1]) >= room // 2:
+                break
+            inner = wider
+        # Unrolled neighbours under one guard share the choice too.
+        outer = address - inner - address.offset
+        anchor = self._anchors.setdefault((tensor, access.guard, outer), address.offset)
+        if least(address.offset - anchor) < 0 or greatest(address.offset - anchor) >= room // 2:
+            anchor = address.offset
+        self._writer.declarations["zeros"] = ZEROS
+        chosen = self._writer.select(test, self.pointer(tensor, outer + anchor), Value("@zeros", "ptr"))
+        return self.pointer(tensor, inner + (address.offset - anchor), chosen)
+
+    def _plain(self, tensor: Tensor, pointer: Value, lanes: int) -> Value:
+        result = Value("", element_of(tensor.dtype, in_memory=True), lanes)
+        return self._writer.effect(f"load {result.type}, {pointer}, align {tensor.dtype.bytes}", result.element, lanes)
+
+    def _lanes(self, tensor: Tensor, pointer: Value, lanes: int, stride: Extent) -> list[Value]:
+        return [self._offset(pointer, tensor, self._indices.extent(lane * stride)) for lane in range(lanes)]
+
+    def _strided(self, tensor: Tensor, pointer: Value, lanes: int, stride: Extent) -> Value:
+        if lanes == 0 or stride == 1:
+            return self._plain(tensor, pointer, lanes)
+        if stride == 2:
+            # The second load ends on the last element wanted, so it stays inside the tensor.
+            low = self._plain(tensor, pointer, lanes)
+            high = self._plain(tensor, self._offset(pointer, tensor, integer(lanes - 1)), lanes)
+            return self._writer.shuffled(low, high, [2 * n + (2 * n >= lanes) for n in range(lanes)])
+        return self._writer.gathered([self._plain(tensor, at, 0) for at in self._lanes(tensor, pointer, lanes, stride)])
+
+    def store(self, tensor: Tensor, address: Index, value: Value, mask: Guard) -> None:
+        writer = self._writer
+        self._loaded.pop(tensor, None)
+        lanes, stride, first = self._shape(address)
+        value = writer.widened(writer.converted("zext", value, element_of(tensor.dtype, in_memory=True)), lanes)
+        test = Value("true", "i1") if mask.always else self._indices.guard(mask)
+        private = tensor.memory is Memory.REGISTER and address.within(tensor.size)
+        if stride is None or not (mask.always or private):
+            pointer = self.pointer(tensor, first if stride == 1 else address)
+            name = f"llvm.masked.{'store' if stride == 1 else 'scatter'}.{suffix(value)}.{suffix(pointer)}"
+            writer.line(
+                "  " + writer.call_text(name, "void", value, _aligned(pointer, tensor), writer.widened(test, lanes))
+            )
+            return
+        pointer = self.pointer(tensor, first)
+        if not mask.always:
+            value = writer.select(test, value, self._strided(tensor, pointer, lanes, stride))
+        parts = [(value, pointer)]
+        if lanes and stride != 1:
+            parts = [
+                (writer.extracted(value, n), at) for n, at in enumerate(self._lanes(tensor, pointer, lanes, stride))
+            ]
+        for part, at in parts:
+            writer.line(f"  store {part}, {at}, align {tensor.dtype.bytes}")
+
+
+def _aligned(pointer: Value, tensor: Tensor) -> str:
+    return f"{pointer.type} align {tensor.dtype.bytes} {pointer.text}"

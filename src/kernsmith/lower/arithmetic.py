@@ -1,0 +1,147 @@
+"""Rewrites element functions to those that every printer has, keeping the IR's meaning at the edges.
+
+Afterwards half types are only loaded, stored and converted. Integer DIV, REM and shifts, and casts from float to
+integer, are left only where they cannot trap, or where their result is not used.
+"""
+
+from __future__ import annotations
+
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Apply, Const, Expr, Op, Read, Rewriter, apply, cast, select
+from kernsmith.lower.elementary import POLYNOMIALS
+
+ON_BOOLEANS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND, Op.SUB: Op.XOR}
+DIVISIONS = (Op.DIV, Op.REM, Op.FLOORDIV, Op.MOD)
+ROUNDINGS = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND)
+
+
+class Arithmetic(Rewriter):
+    """Call it on an expression. `polynomials` is for targets that have no vector functions of their own."""
+
+    def __init__(self, polynomials: bool) -> None:
+        super().__init__(self._lowered)
+        self._polynomials = POLYNOMIALS if polynomials else {}
+
+    def stored(self, value: Expr, dtype: DType) -> Expr:
+        """The value to store in a tensor of `dtype`."""
+        if isinstance(value, Apply) and value.op is Op.CAST and dtype.is_half:
+            return _narrowed(_converted(self(value.args[0]), DType.FLOAT32), dtype)
+        return _narrowed(self(value), dtype) if dtype.is_half else self(value)
+
+    def _lowered(self, node: Expr) -> Expr:
+        match node:
+            case Read() if node.dtype.is_half:
+                return _widened(node)
+            case Const(value, dtype) if dtype.is_half:
+                return Const(value, DType.FLOAT32)
+            case Apply(Op.CAST, (value,), dtype):
+                value = _converted(value, dtype.arithmetic)
+                return _widened(_narrowed(value, dtype)) if dtype.is_half else value
+            case Apply(Op.BITCAST, (value,), dtype) if dtype.is_half:
+                return _widened(node)
+            case Apply(op, args) if op is not Op.SELECT and args[0].dtype is DType.BOOL:
+                return _on_booleans(op, *args)
+            case Apply(op, (a, b)) if op in DIVISIONS:
+                return _real_division(op, a, b) if a.dtype.is_float else _whole_division(op, a, b)
+            case Apply(Op.SHL | Op.SHR as op, (a, b), dtype):
+                return _shift(op, a, b)
+            case Apply(op, (a,), dtype) if dtype.is_integer and op in (Op.ABS, *ROUNDINGS):
+                negative = op is Op.ABS and dtype.is_signed
+                return select(apply(Op.LT, a, Const(0, dtype)), apply(Op.NEG, a), a) if negative else a
+            case Apply(op, (a,), DType.FLOAT32) if op in self._polynomials:
+                return self._polynomials[op](a)
+        return node
+
+
+def _bits(value: Expr, dtype: DType) -> Expr:
+    return Apply(Op.BITCAST, (value,), dtype)
+
+
+def _widened(value: Expr) -> Expr:
+    if value.dtype is DType.FLOAT16:
+        return cast(value, DType.FLOAT32)
+    word = cast(_bits(value, DType.UINT16), DType.UINT32)
+    return _bits(apply(Op.SHL, word, Const(16, DType.UINT32)), DType.FLOAT32)
+
+
+def _narrowed(value: Expr, dtype: DType) -> Expr:
+    match value:
+        case Apply(Op.CAST, (half,)) | Apply(
+            Op.BITCAST, (Apply(Op.SHL, (Apply(Op.CAST, (Apply(Op.BITCAST, (half,)),)), Const(16))),)
+        ) if half.dtype is dtype:
+            return half
+    if dtype is DType.FLOAT16:
+        return cast(value, dtype)
+    # Round to nearest even on the upper 16 bits. A NaN could carry over into infinity.
+    word, (one, half_place, shift, nan) = (
+        _bits(value, DType.UINT32),
+        (Const(n, DType.UINT32) for n in (1, 0x7FFF, 16, 0x7FC0)),
+    )
+    odd = apply(Op.AND, apply(Op.SHR, word, shift), one)
+    rounded = apply(Op.SHR, apply(Op.ADD, word, apply(Op.ADD, half_place, odd)), shift)
+    return _bits(cast(select(apply(Op.NE, value, value), nan, rounded), DType.UINT16), dtype)
+
+
+def _converted(value: Expr, dtype: DType) -> Expr:
+    source = value.dtype
+    if dtype is DType.BOOL and source is not dtype:
+        return apply(Op.NE, value, Const(0, source))
+    if not (source.is_float and dtype.is_integer):
+        return cast(value, dtype)
+    low, high = dtype.limits
+    result = select(apply(Op.LE, Const(float(high + 1), source), value), Const(high, dtype), cast(value, dtype))
+    result = select(apply(Op.LE, value, Const(float(low), source)), Const(low, dtype), result)
+    return select(apply(Op.NE, value, value), Const(0, dtype), result)
+
+
+def _on_booleans(op: Op, *args: Expr) -> Expr:
+    if op in (Op.LT, Op.LE):
+        return apply(op, *(cast(arg, DType.UINT8) for arg in args))
+    return args[0] if op is Op.ABS else apply(ON_BOOLEANS.get(op, op), *args)
+
+
+def _signs_differ(remainder: Expr, divisor: Expr) -> Expr:
+    """Whether truncating and flooring disagree."""
+    zero = Const(0, divisor.dtype)
+    differ = apply(Op.XOR, apply(Op.LT, remainder, zero), apply(Op.LT, divisor, zero))
+    return apply(Op.AND, apply(Op.NE, remainder, zero), differ)
+
+
+def _real_division(op: Op, a: Expr, b: Expr) -> Expr:
+    if op in (Op.DIV, Op.REM):
+        return apply(op, a, b)
+    remainder, zero = apply(Op.REM, a, b), Const(0, a.dtype)
+    adjust = _signs_differ(remainder, b)
+    if op is Op.MOD:
+        return select(adjust, apply(Op.ADD, remainder, b), remainder)
+    quotient = apply(Op.ROUND, apply(Op.DIV, apply(Op.SUB, a, remainder), b))
+    floored = select(adjust, apply(Op.SUB, quotient, Const(1, a.dtype)), quotient)
+    return select(apply(Op.EQ, b, zero), apply(Op.DIV, a, b), floored)
+
+
+def _whole_division(op: Op, a: Expr, b: Expr) -> Expr:
+    dtype = a.dtype
+    zero, one = Const(0, dtype), Const(1, dtype)
+    plain = isinstance(b, Const) and b.value > 0
+    traps = by_zero = apply(Op.EQ, b, zero)
+    if dtype.is_signed:
+        # Dividing the least integer by one instead of minus one gives the wrapped result.
+        overflows = apply(Op.AND, apply(Op.EQ, a, Const(dtype.limits[0], dtype)), apply(Op.EQ, b, Const(-1, dtype)))
+        traps = apply(Op.OR, by_zero, overflows)
+    divisor = b if plain else select(traps, one, b)
+    remainder = apply(Op.REM, a, divisor)
+    result = remainder if op in (Op.REM, Op.MOD) else apply(Op.DIV, a, divisor)
+    if dtype.is_signed and op in (Op.MOD, Op.FLOORDIV):
+        adjusted = apply(Op.ADD, result, divisor) if op is Op.MOD else apply(Op.SUB, result, one)
+        result = select(_signs_differ(remainder, divisor), adjusted, result)
+    return result if plain else select(by_zero, zero, result)
+
+
+def _shift(op: Op, a: Expr, b: Expr) -> Expr:
+    dtype = a.dtype
+    last = Const(dtype.bits - 1, dtype)
+    if isinstance(b, Const) and 0 <= b.value < dtype.bits:
+        return apply(op, a, b)
+    count = apply(Op.AND, b, last)
+    emptied = apply(op, a, last) if op is Op.SHR and dtype.is_signed else Const(0, dtype)
+    return select(apply(Op.EQ, count, b), apply(op, a, count), emptied)

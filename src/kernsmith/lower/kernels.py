@@ -1,0 +1,89 @@
+"""Divides a program into the stages that run at compile time and the kernels that run at each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernsmith.ir.errors import ScheduleError
+from kernsmith.ir.expr import Memory, Tensor, walk
+from kernsmith.ir.index import Var, unflattened
+from kernsmith.ir.kernel import Kernel, Let, Statement
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Program, Tree, descend, leaves
+from kernsmith.ir.size import Dim, dims_of, greatest, product
+from kernsmith.ir.stage import Stage
+from kernsmith.lower.arithmetic import Arithmetic
+from kernsmith.lower.reductions import explicit
+from kernsmith.lower.statements import CACHE_LINE, Context, Statements
+from kernsmith.lower.storage import lifetimes, shared_offsets
+from kernsmith.targets.hardware import Cpu, Hardware
+
+MAX_REGISTER_BYTES = 32 * 1024  # What does not fit the registers goes on the stack.
+MAX_SCRATCH_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Lowered:
+    kernels: tuple[Kernel, ...]
+    prepared: tuple[Stage, ...]
+    workspace: tuple[Tensor, ...]
+
+
+def lower(program: Program, hardware: Hardware) -> Lowered:
+    prepared = program.prepared
+    nests = [tree for tree in program.body if tree not in prepared]
+    kernels = tuple(_kernel(part, hardware) for tree in nests for part in explicit(tree))
+    written = (tensor for leaf in leaves(*nests) for tensor in leaf.targets if tensor.memory is Memory.GLOBAL)
+    workspace = tuple(tensor for tensor in dict.fromkeys(written) if tensor not in program.outputs)
+    return Lowered(kernels, tuple(prepared.values()), workspace)
+
+
+def _kernel(tree: Tree, hardware: Hardware) -> Kernel:
+    assert isinstance(hardware, Cpu)
+    grid = _grid(tree, (Binding.PARALLEL,))
+    extents = [loop.var.extent for loop in grid]
+    item = Var("item", product(extents))
+    statements = Statements(Arithmetic(polynomials=True))
+    body: tuple[Statement, ...] = ()
+    if not grid:
+        body = statements.tree(tree, Context())
+    elif item.extent != 0:
+        body = statements.body(grid[-1], Context(grid))
+        for loop, value in zip(grid[::-1], unflattened(item.index, extents)[::-1], strict=True):
+            body = (Let(loop.var, value, body),)
+
+    lives = lifetimes([tree])
+    shared, shared_bytes = shared_offsets(lives, CACHE_LINE)
+    registers = tuple(tensor for tensor in lives if tensor.memory is Memory.REGISTER)
+    if sum(greatest(tensor.size) * tensor.dtype.bytes for tensor in registers) > MAX_REGISTER_BYTES:
+        raise ScheduleError(f"the register tensors of {tree.name} are above {MAX_REGISTER_BYTES} bytes")
+    if shared_bytes > MAX_SCRATCH_BYTES:
+        raise ScheduleError(f"the shared tensors of {tree.name} are above {MAX_SCRATCH_BYTES} bytes")
+    parameters = tuple(tensor for tensor in lives if tensor.memory is Memory.GLOBAL)
+    return Kernel(parameters, _sizes(tree, list(lives)), item, body, registers, shared, shared_bytes)
+
+
+def _grid(tree: Tree, bindings: Sequence[Binding]) -> Path:
+    """The directly nested loops at the top whose iterations are separate work items."""
+    grid: list[Loop] = []
+    while isinstance(tree, Loop) and tree.binding in bindings:
+        grid.append(tree)
+        if len(tree.body) > 1:
+            break
+        (tree,) = tree.body
+    return tuple(grid)
+
+
+def _sizes(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Dim, ...]:
+    extents = [extent for tensor in tensors for extent in tensor.shape]
+    for node, _ in descend([tree]):
+        if isinstance(node, Leaf):
+            indices = [
+                *node.indices,
+                *node.guard.conditions,
+                *(i for e in walk(*node.values, *node.reads) for i in e.indices_used),
+            ]
+            extents += [extent for index in indices for extent in index.extents()]
+        else:
+            extents.append(node.var.extent)
+    return dims_of(*extents)

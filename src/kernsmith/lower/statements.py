@@ -1,0 +1,211 @@
+"""Turns loops and plain leaves into statements: flat addresses, tight bounds, peeled borders, and unrolling last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from kernsmith.ir.errors import ScheduleError
+from kernsmith.ir.expr import Const, Expr, Holds, Memory, Read, Rewriter, holds, substituted, walk
+from kernsmith.ir.guard import ALWAYS, Guard
+from kernsmith.ir.index import Index, Var, flattened
+from kernsmith.ir.kernel import For, If, Prefetch, Statement, Store
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend
+from kernsmith.ir.size import ceil_div, greatest, product
+from kernsmith.lower.arithmetic import Arithmetic
+
+CACHE_LINE = 64
+MAX_STORES = 20_000
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known at a place in a kernel."""
+
+    path: Path = ()
+    unrolled: dict[Var, Index] = field(default_factory=dict)
+    known: Guard = ALWAYS
+
+    def inside(self, loop: Loop) -> Context:
+        return Context((*self.path, loop), self.unrolled, self.known)
+
+    def knowing(self, guard: Guard) -> Context:
+        return self if guard.always else Context(self.path, self.unrolled, self.known & guard)
+
+    def remaining(self, guard: Guard) -> Guard:
+        """What must still be tested here."""
+        return guard.substituted(self.unrolled).given(self.known)
+
+
+class Statements:
+    """Lowers the serial, unrolled and vector loops of one kernel."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic = arithmetic
+        self._templates: dict[tuple[Leaf, Var | None, Guard], tuple[Guard, Store, bool]] = {}
+        self._needs: dict[Loop, Guard] = {}
+        self._stores = 0
+
+    def sequence(self, trees: Sequence[Tree], context: Context) -> tuple[Statement, ...]:
+        return tuple(statement for tree in trees for statement in self.tree(tree, context))
+
+    def tree(self, tree: Tree, context: Context) -> tuple[Statement, ...]:
+        if isinstance(tree, Leaf):
+            return self._store(tree, None, context)
+        if tree.var.extent == 0:
+            return ()
+        if tree.var.extent == 1 and tree.binding in (Binding.SERIAL, Binding.UNROLLED, Binding.VECTOR):
+            return self.body(tree, context.inside(tree))
+        match tree:
+            case Loop(_, _, Binding.SERIAL):
+                return self._serial(tree, context.inside(tree))
+            case Loop(var, _, Binding.UNROLLED):
+                path = (*context.path, tree)
+                copies = ({**context.unrolled, var: Index.of(value)} for value in range(greatest(var.extent)))
+                return tuple(s for values in copies for s in self.body(tree, Context(path, values, context.known)))
+            case Loop(var, (Leaf() as leaf,), Binding.VECTOR):
+                return self._store(leaf, var, context)
+            case Loop(_, _, Binding.VECTOR):
+                raise ScheduleError(f"the vector loop {tree.name} must be innermost, and hold one stage")
+        raise ScheduleError(f"the {tree.binding.value} loop {tree.name} cannot run here: such loops go outermost")
+
+    def _serial(self, loop: Loop, context: Context) -> tuple[Statement, ...]:
+        """A loop over only the iterations in which something happens."""
+        var = loop.var
+        needed = context.remaining(self._needed(loop))
+        outside, inside = needed.separated({var})
+        limits = [(c, step) for c in inside.conditions if isinstance(step := c.stride(var), int)]
+        starts = tuple((step - 1 - (c - var.index * step)) // step for c, step in limits if step > 0)
+        stops = tuple((c - var.index * step) // -step + 1 for c, step in limits if step < 0)
+        body = self.body(loop, context.knowing(outside & Guard(tuple(c for c, _ in limits))))
+        return _conditional(outside, (For(var, body, starts, stops),) if body else ())
+
+    def body(self, loop: Loop, context: Context) -> tuple[Statement, ...]:
+        """One iteration of a loop, in a context inside it."""
+        needed = context.remaining(self._needed(loop))
+        if needed.never:
+            return ()
+        context = context.knowing(needed)
+        hints = _prefetches(loop, context)
+        interior = _interior(loop, context) if loop.peeled else ALWAYS
+        body = self.sequence(loop.body, context.knowing(interior))
+        if not interior.always:
+            border = Guard.of([-1 - interior.conditions[0]]) if len(interior.conditions) == 1 else ALWAYS
+            body = (If(interior, body, self.sequence(loop.body, context.knowing(border))),)
+        return _conditional(needed, (*hints, *body))
+
+    def _needed(self, loop: Loop) -> Guard:
+        """A guard without which an iteration of the loop does nothing."""
+        if loop not in self._needs:
+            first, *others = (
+                child.guard if isinstance(child, Leaf) else self._needed(child).somewhere({child.var})
+                for child in loop.body
+            )
+            common = (c for c in first.conditions if all(Guard((c,)).given(other).always for other in others))
+            # A gathered index may be read from a tensor that the iteration itself fills.
+            self._needs[loop] = Guard(tuple(c for c in common if not Holds(Guard((c,))).children))
+        return self._needs[loop]
+
+    def _store(self, leaf: Leaf, lane: Var | None, context: Context) -> tuple[Statement, ...]:
+        self._stores += 1
+        if self._stores > MAX_STORES:
+            raise ScheduleError(f"unrolling makes more than {MAX_STORES} statements around {leaf.name}; unroll less")
+        # Facts about unrolled loops differ from copy to copy; the template is for all of them.
+        key = leaf, lane, context.known
+        if key not in self._templates:
+            self._templates[key] = self._template(leaf, lane, context.known)
+        guard, store, guarded = self._templates[key]
+        guard, mask = context.remaining(guard), context.remaining(store.mask)
+        if guard.never or mask.never:
+            return ()
+        values = tuple(substituted(value, context.unrolled) for value in store.values)
+        if guarded:
+            values = tuple(map(_assuming(context.known & guard), values))
+        return _conditional(
+            guard, (Store(store.buffers, store.address.substituted(context.unrolled), values, lane, mask),)
+        )
+
+    def _template(self, leaf: Leaf, lane: Var | None, known: Guard) -> tuple[Guard, Store, bool]:
+        """A leaf's guard, its store before unrolling, and whether that still holds guards."""
+        uniform, mask = leaf.guard.given(known).separated({lane} if lane else set())
+        uniform &= mask.somewhere({lane} if lane else set()).given(known)
+
+        def flat(node: Expr) -> Expr:
+            if isinstance(node, Read):
+                address = flattened(node.indices, node.tensor.shape)
+                guard = node.guard
+                # A masked lane computes nonsense, which is harmless as long as it loads nothing from outside.
+                if not mask.variables.isdisjoint(address.variables) and not address.within(node.tensor.size):
+                    guard &= mask if lane in address.variables else Guard.inside([address], [node.tensor.size])
+                node = Read(node.tensor, (address,), guard, node.fill)
+            return _assumed(node, known)
+
+        flatten = Rewriter(flat)
+        leaf = replace(leaf, guard=ALWAYS).rewritten(flatten)
+        values = tuple(self._arithmetic.stored(v, t.dtype) for v, t in zip(leaf.values, leaf.targets, strict=True))
+        address = self._arithmetic.index(flattened(leaf.indices, leaf.targets[0].shape))
+        uniform, mask = (self._arithmetic.guard(flatten.guard(guard)) for guard in (uniform, mask))
+        return uniform, Store(leaf.targets, address, values, lane, mask), bool(_guards(*values))
+
+
+def _conditional(guard: Guard, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
+    if guard.never or not body:
+        return ()
+    return body if guard.always else (If(guard, body),)
+
+
+def _guards(*values: Expr) -> list[Guard]:
+    return [node.guard for node in walk(*values) if isinstance(node, Read | Holds) and not node.guard.always]
+
+
+def _assumed(node: Expr, known: Guard) -> Expr:
+    if isinstance(node, Holds):
+        return holds(node.guard.given(known))
+    if isinstance(node, Read) and not node.guard.always:
+        guard = node.guard.given(known)
+        return Const(node.fill, node.dtype) if guard.never else replace(node, guard=guard)
+    return node
+
+
+def _assuming(known: Guard) -> Rewriter:
+    return Rewriter(lambda node: _assumed(node, known))
+
+
+def _interior(loop: Loop, context: Context) -> Guard:
+    """The iterations of a loop in which no guard that depends on it can fail."""
+    interior = ALWAYS
+    for leaf, path in descend(loop.body):
+        if isinstance(leaf, Leaf):
+            inner = {inner.var for inner in path}
+            for condition in (c for guard in (leaf.guard, *_guards(*leaf.values)) for c in guard.conditions):
+                always = context.remaining(Guard((condition,)).everywhere(inner))
+                if loop.var in always.variables and not Holds(always).children:
+                    interior &= always
+    return ALWAYS if interior.never else interior
+
+
+def _prefetches(loop: Loop, context: Context) -> tuple[Statement, ...]:
+    hints: list[Statement] = []
+    for tensor, name in loop.prefetched:
+        depth = next((n for n, outer in enumerate(context.path) if outer.name == name), None)
+        found = [
+            (access, path)
+            for leaf, path in descend(loop.body)
+            if isinstance(leaf, Leaf)
+            for access in leaf.reads
+            if access.tensor is tensor and not access.children
+        ]
+        # The hint is dropped if later steps changed the loop or the read that it named.
+        if depth is None or not found or tensor.memory is Memory.REGISTER:
+            continue
+        (access, below), between = found[0], [inner.var for inner in context.path[depth + 1 :]]
+        start, panel = flattened(access.indices, tensor.shape).separated({*between, *(inner.var for inner in below)})
+        length = greatest(panel.bounds[1]) + 1
+        extents = [greatest(var.extent) for var in between]
+        step = ceil_div(length, product(extents))
+        address = (start + length + flattened([var.index for var in between], extents) * step).substituted(
+            context.unrolled
+        )
+        lines = range(0, greatest(step), CACHE_LINE // tensor.dtype.bytes)
+        hints += [Prefetch(tensor, address + offset) for offset in lines[:16]]
+    return tuple(hints)

@@ -1,0 +1,157 @@
+"""Primitives that give a stage new buffers: stage_in, stage_out, factor_reduction and set_layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernsmith.ir.errors import ScheduleError
+from kernsmith.ir.expr import Const, Read, Tensor, reads, replacing_reads
+from kernsmith.ir.guard import Guard
+from kernsmith.ir.index import Var
+from kernsmith.ir.program import Binding, Leaf, Program, leaves, mapped, nested, rewrapped
+from kernsmith.schedule.initial import copy
+from kernsmith.schedule.placement import compute_at
+from kernsmith.schedule.tree import Names, find_leaf, find_loop, memory_at, parted, replaced, written_in
+
+
+def stage_in(
+    program: Program,
+    stage: str,
+    operand: str | int,
+    at: str | None,
+    memory: str | None = None,
+    loops: Sequence[str] | None = None,
+) -> Program:
+    """Copy an operand, given by name or by its place among the stage's reads, in each iteration of `at`.
+
+    The buffer is the box that is read there. Or, given `loops`, it has one axis for each, and holds just what the
+    read gives, padding included: that packs a panel, or gathers an implicit matrix.
+    """
+    leaf, path = find_leaf(program, stage)
+    _, inner = parted(leaf, path, at)
+    access = next((r for n, r in enumerate(leaf.reads) if operand in (n, r.tensor.name)), None)
+    if access is None or access in reads(*leaf.initial):
+        raise ScheduleError(f"{stage} has no operand {operand!r}: it reads {[r.tensor.name for r in leaf.reads]}")
+    first = path[0] if path and loops is None else inner[0] if inner else leaf
+    if any(r.tensor in written_in(first) for r in reads(access)):
+        raise ScheduleError(f"cannot stage {access.tensor.name} outside {first.name}, in which it is made")
+    names = Names(program)
+    name = names.fresh(f"{access.tensor.name}_staged")
+
+    if loops is None:
+        buffer = Tensor(name, access.tensor.shape, access.dtype)
+        staged, filling = replace(access, tensor=buffer), copy(name, access.tensor, buffer, Names(program))
+    else:
+        variables = [find_loop(program, loop)[0].var for loop in loops]
+        inside = {loop.var for loop in inner}
+        if not access.variables & inside <= set(variables) <= inside or len(set(variables)) != len(variables):
+            used = [loop.name for loop in inner if loop.var in access.variables]
+            raise ScheduleError(f"cannot stage {access.tensor.name} by {loops}: list the loops {used} in some order")
+        buffer = Tensor(name, tuple(var.extent for var in variables), access.dtype, memory_at(at, memory))
+        staged = Read(buffer, tuple(var.index for var in variables))
+        counters = names.copies(name, variables)
+        filler = _filler(leaf, access, staged, inside).substituted({old: new.index for old, new in counters.items()})
+        filling = nested([counter for counter in counters.values() if counter.extent != 1], filler)
+
+    program = replaced(program, stage, leaf.rewritten(replacing_reads(lambda r: staged if r == access else r)))
+    program = replaced(program, first.name, *filling, program.places[first.name][0])
+    return compute_at(program, name, at, memory) if loops is None and at is not None else program
+
+
+def _filler(user: Leaf, access: Read, staged: Read, inside: set[Var]) -> Leaf:
+    """The leaf that fills a buffer for a read. Where the reader is masked, the buffer gets the read's fill."""
+    runs = user.guard.somewhere(inside)
+    # Conditions on other loops may be what keeps the read inside its tensor; if so, its own bounds stand in.
+    own, others = user.guard.separated(inside - staged.variables)
+    guard = access.guard & own.given(runs)
+    if others.variables & access.variables:
+        guard &= Guard.inside(access.indices, access.tensor.shape)
+    value = Const(access.fill, access.dtype) if guard.never else replace(access, guard=guard)
+    return Leaf(staged.tensor.name, (staged.tensor,), staged.indices, (value,), runs)
+
+
+def stage_out(program: Program, stage: str, at: str | None, memory: str | None = None) -> Program:
+    """Compute a stage into a buffer with one axis for each of its loops inside `at`, and copy that out afterwards.
+
+    The stage keeps its name. If it reduces over loops outside too, the copy adds each part to the result.
+    """
+    return factor_reduction(program, stage, (), at, memory)
+
+
+def factor_reduction(
+    program: Program, stage: str, loops: Sequence[str], at: str | None = None, memory: str | None = None
+) -> Program:
+    """Keep one partial result for each iteration of some reduction loops, which can then run in parallel.
+
+    The partial results live in each iteration of `at`, and a new stage combines them.
+    """
+    leaf, path = find_leaf(program, stage)
+    _, inner = parted(leaf, path, at)
+    kept = {find_loop(program, loop)[0].var for loop in loops}
+    if not kept <= leaf.reduced & {loop.var for loop in inner}:
+        raise ScheduleError(f"cannot factor {', '.join(loops)}: {stage} must reduce over each, inside {at}")
+    first = inner[0] if inner else leaf
+    rereads = any(r.tensor in leaf.targets for r in reads(*leaf.values))
+    others = [other for other in leaves(first) if other is not leaf]
+    used = any(r.tensor in leaf.targets for other in others for r in other.reads) or written_in(*others) & {
+        *leaf.targets
+    }
+    if rereads or used or any(loop.ordered for loop in inner):
+        raise ScheduleError(f"cannot stage {stage} outside {first.name}, in which it is read or updated in order")
+
+    folded = frozenset(loop.var for loop in inner if loop.var in leaf.reduced) - kept
+    spatial = [loop for loop in inner if loop.var not in folded]
+    if any(loop.var not in leaf.variables and loop.var.extent != 1 for loop in spatial):
+        raise ScheduleError(f"cannot stage {stage} outside a loop in which it is computed again and again")
+    names = Names(program)
+    name = names.fresh(f"{stage}_out")
+    shape, indices = tuple(loop.var.extent for loop in spatial), tuple(loop.var.index for loop in spatial)
+    suffix = name.removeprefix(stage).replace("_out", "_staged")
+    buffers = tuple(Tensor(t.name + suffix, shape, t.dtype, memory_at(at, memory)) for t in leaf.targets)
+    remaining = leaf.reduced - folded
+    partial = replace(leaf, targets=buffers, indices=indices, reduced=folded, initial=() if remaining else leaf.initial)
+
+    counters = names.copies(name, [loop.var for loop in spatial])
+    final = Leaf(
+        name,
+        leaf.targets,
+        leaf.indices,
+        tuple(Read(buffer, indices) for buffer in buffers),
+        leaf.guard.separated(folded)[0],
+        leaf.reducer if remaining else None,
+        initial=leaf.initial if remaining else (),
+    ).substituted({old: new.index for old, new in counters.items()})
+    final = replace(final, reduced=frozenset(counters.get(var, var) for var in remaining))
+    copies = [
+        replace(x, var=counters[x.var], binding=Binding.SERIAL if x.var in kept else x.binding, prefetched=())
+        for x in spatial
+    ]
+    program = replaced(program, stage, partial)
+    return replaced(program, first.name, program.places[first.name][0], *rewrapped(copies, final))
+
+
+def set_layout(program: Program, stage: str, order: Sequence[int], padding: int = 0, swizzle: int = 0) -> Program:
+    """Store a stage's tensors with their axes in another order, and `padding` unused elements after each row."""
+    leaf, _ = find_leaf(program, stage)
+    shape = leaf.targets[0].shape
+    if any(tensor in program.outputs for tensor in leaf.targets):
+        raise ScheduleError(f"cannot change the layout of {stage}: it is an output")
+    if not shape or sorted(order) != list(range(len(shape))) or padding < 0 or swizzle not in (0, 32, 64, 128):
+        raise ScheduleError(f"cannot lay out {stage}: order its {len(shape)} axes, and swizzle by 0, 32, 64 or 128")
+    *rows, row = (shape[axis] for axis in order)
+    laid = {t: Tensor(t.name, (*rows, row + padding), t.dtype, t.memory, swizzle) for t in leaf.targets}
+    rewriter = replacing_reads(
+        lambda r: (
+            replace(r, tensor=laid[r.tensor], indices=tuple(r.indices[n] for n in order)) if r.tensor in laid else r
+        )
+    )
+
+    def change(user: Leaf) -> Leaf:
+        if any(access.tensor in laid for access in user.reads):
+            user = user.rewritten(rewriter)
+        if user.targets[0] not in laid:
+            return user
+        return replace(user, targets=tuple(laid.values()), indices=tuple(user.indices[axis] for axis in order))
+
+    return replace(program, body=tuple(mapped(tree, change) for tree in program.body))

@@ -1,0 +1,32 @@
+"""The primitive that replaces a stage with equivalent ones, and its table of rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from kernsmith.ir.errors import ScheduleError
+from kernsmith.ir.program import Program
+from kernsmith.ir.stage import Stage
+from kernsmith.schedule.initial import nests
+from kernsmith.schedule.tree import Names, find_leaf, own_nest, replaced
+from kernsmith.schedule.winograd import winograd
+
+# A rule gives stages of which the last defines the original's tensor, or None where the structure does not match.
+RULES: dict[str, Callable[[Stage], list[Stage] | None]] = {
+    "winograd2": partial(winograd, tile=2),
+    "winograd4": partial(winograd, tile=4),
+}
+
+
+def rewrite(program: Program, stage: str, rule: str) -> Program:
+    """Replace a top-level stage by the equivalent stages that a rule gives."""
+    leaf, path = find_leaf(program, stage)
+    shared, nest = own_nest(leaf, path)
+    if rule not in RULES:
+        raise ScheduleError(f"there is no rule {rule!r}; the rules are {', '.join(RULES)}")
+    stages = None if shared or not leaf.guard.always else RULES[rule](leaf.as_stage(nest))
+    if stages is None:
+        raise ScheduleError(f"the rule {rule} does not match {stage}")
+    names = Names(replaced(program, stage))
+    return replaced(program, nest[0].name if nest else stage, *(tree for new in stages for tree in nests(new, names)))
