@@ -51,11 +51,6 @@ def wrong_type(role: str, tensor: Tensor, found: Any) -> Error:
     return Error(f"{role} {tensor.name!r} must have type {tensor.dtype}, but has type {found}: convert it first")
 
 
-def check_destination_shape(tensor: Tensor, expected: tuple[int, ...], found: tuple[int, ...]) -> None:
-    if found != expected:
-        raise Error(f"out= for {tensor.name!r} must have shape {expected}, but has shape {found}")
-
-
 def host_view(value: Any, tensor: Tensor, role: str = "argument") -> Array:
     """The value as a NumPy array of the tensor's type, sharing its memory if it has any."""
     if isinstance(value, np.ndarray | np.generic):

@@ -13,7 +13,6 @@ import numpy as np
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent
 from kernsmith.runtime.arguments import (
-    check_destination_shape,
     destinations,
     host_view,
     in_order,
@@ -25,6 +24,7 @@ from kernsmith.runtime.arguments import (
 from kernsmith.runtime.device import Device, Frame, Timer
 from kernsmith.runtime.ksx import read_plan, write_plan
 from kernsmith.runtime.memory import Array, Recycler
+from kernsmith.runtime.placement import ArrayKind, place
 from kernsmith.runtime.plan import Plan
 from kernsmith.runtime.sizing import Shape, Sizing
 from kernsmith.targets.hardware import Cpu, Gpu, Language
@@ -32,6 +32,7 @@ from kernsmith.targets.local_cpu import usable_threads
 from kernsmith.targets.target import checked_threads
 
 _SIZINGS_KEPT = 1024
+_HOST_ARRAYS = ArrayKind(is_dense, np.ndarray.copy, np.shares_memory)
 _loading = threading.Lock()
 
 
@@ -105,32 +106,16 @@ class Executable:
 
             return call_with_tensors(self._loaded(on_gpu[0].device.index), self._sizing, arguments, given)
 
-        inputs = [host_view(value, tensor) for value, tensor in zip(arguments, plan.inputs, strict=True)]
-        sizing = self._sizing(tuple(array.shape for array in inputs))
-        inputs = [array if is_dense(array) else array.copy() for array in inputs]
-        placed: dict[int, Array] = {}  # Results that kernels write straight into the caller's memory.
-        wanted: list[tuple[int, Array]] = []
-        for output, position in plan.aliases:
-            view = writable_view(arguments[position], plan.inputs[position], "argument")
-            wanted.append((output, view))
-            placed[output] = inputs[position]
-            for other, array in enumerate(inputs):
-                if other != position and np.may_share_memory(array, view):
-                    inputs[other] = array.copy()
-        for output, value in enumerate(given):
-            if value is not None:
-                view = writable_view(value, plan.outputs[output], "out= for")
-                check_destination_shape(plan.outputs[output], sizing.results[output][0], view.shape)
-                wanted.append((output, view))
-                if is_dense(view) and not any(np.may_share_memory(view, array) for array in inputs):
-                    placed.setdefault(output, view)
-        for count, (output, view) in enumerate(wanted):
-            if any(other != output and np.shares_memory(view, array) for other, array in wanted[:count]):
-                raise Error(
-                    f"the memory for output {plan.outputs[output].name!r} overlaps another's: give each its own"
-                )
-
-        results = self._run(inputs, placed)
+        views = [host_view(value, tensor) for value, tensor in zip(arguments, plan.inputs, strict=True)]
+        for _, position in plan.aliases:
+            views[position] = writable_view(arguments[position], plan.inputs[position], "argument")
+        outs = [
+            None if value is None else writable_view(value, tensor, "out= for")
+            for value, tensor in zip(given, plan.outputs, strict=True)
+        ]
+        sizing = self._sizing(tuple([view.shape for view in views]))
+        inputs, direct, wanted = place(plan, sizing, _HOST_ARRAYS, views, outs)
+        results = self._run(inputs, direct)
         for output, view in wanted:
             if view is not results[output]:
                 view[...] = results[output]
@@ -139,7 +124,7 @@ class Executable:
             returned[output] = arguments[position]
         return [result if value is None else value for result, value in zip(returned, given, strict=True)]
 
-    def _run(self, inputs: Sequence[Array], placed: dict[int, Array] | None = None) -> list[Array]:
+    def _run(self, inputs: Sequence[Array], direct: dict[int, Array] | None = None) -> list[Array]:
         shapes = tuple([array.shape for array in inputs])
         sizing = self._sizings.get(shapes) or self._sizing(shapes)
         try:
@@ -150,7 +135,7 @@ class Executable:
             recyclers = [Recycler() for _ in sizing.results]
             idle = frame, recyclers
         results = [
-            placed[output] if placed and output in placed else recyclers[output].array(*form)
+            direct[output] if direct and output in direct else recyclers[output].array(*form)
             for output, form in enumerate(sizing.results)
         ]
         frame.run(sizing, inputs, results)

@@ -11,6 +11,7 @@ import numpy as np
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Tensor
 from kernsmith.ir.size import Dim, Extent, Size, dims_of, resized, value_of
+from kernsmith.runtime.memory import Array
 from kernsmith.runtime.plan import Plan
 
 Shape = tuple[int, ...]
@@ -29,7 +30,7 @@ class Sizing:
         self.arena_bytes = max(map(sum, zip(self.offsets, self.temporary_bytes, strict=True)), default=0)
         self.grids = [self.value(step.launch.grid) for step in plan.steps]
         self.arguments = [[self.value(Size.of(dim)) for dim in step.launch.sizes] for step in plan.steps]
-        self.table: Any = None  # The device's own form of the launch list, made on first use.
+        self.table: tuple[Array, Array] | None = None  # The CPU's native launch list, made on first use.
 
     def value(self, extent: Extent) -> int:
         if isinstance(extent, int):

@@ -99,9 +99,10 @@ def hardware_to_json(hardware: Hardware) -> dict[str, Any]:
 
 
 def hardware_from_json(data: dict[str, Any]) -> Hardware:
+    data = dict(data)
     if "language" in data:
-        return Gpu(**data | {"language": Language(data["language"])})
-    return Cpu(**data | {"features": frozenset(data["features"])})
+        return Gpu(language=Language(data.pop("language")), **data)
+    return Cpu(features=frozenset(data.pop("features")), **data)
 
 
 def checked_threads(threads: Any) -> int:
