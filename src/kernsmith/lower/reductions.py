@@ -9,7 +9,7 @@ from kernsmith.ir.expr import Expr, Memory, Op, Read, Tensor, apply, factors, ho
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import ZERO, Var
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend, rewrapped
-from kernsmith.ir.size import least
+from kernsmith.ir.size import greatest, least
 from kernsmith.ir.stage import Reducer
 
 
@@ -75,7 +75,7 @@ def _running(leaf: Leaf, reducer: Reducer, span: Path) -> tuple[Sequence[Expr], 
 
 def _across_lanes(leaf: Leaf, reducer: Reducer, running: Sequence[Expr], lane: Var) -> tuple[Tree, ...]:
     """Fold a vector's lanes by halving, in a register of their own."""
-    assert isinstance(width := lane.extent, int)
+    width = greatest(lane.extent)
     uniform, mask = leaf.guard.separated({lane})
     uniform &= mask.somewhere({lane})
     lanes = tuple(Tensor(f"{t.name}_lanes", (width,), t.dtype, Memory.REGISTER) for t in leaf.targets)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Read, Tensor, reads, replacing_reads
-from kernsmith.ir.guard import Guard
+from kernsmith.ir.expr import Const, Read, Tensor, read, reads, replacing_reads
+from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Var
-from kernsmith.ir.program import Binding, Leaf, Program, leaves, mapped, nested, rewrapped
-from kernsmith.schedule.initial import copy
+from kernsmith.ir.program import Binding, Leaf, Program, Tree, leaves, mapped, nested, rewrapped
+from kernsmith.schedule.initial import nest
 from kernsmith.schedule.placement import compute_at
 from kernsmith.schedule.tree import Names, find_leaf, find_loop, memory_at, parted, replaced, written_in
 
@@ -25,7 +25,7 @@ def stage_in(
 ) -> Program:
     """Copy an operand, given by name or by its place among the stage's reads, in each iteration of `at`.
 
-    The buffer is the box that is read there. Or, given `loops`, it has one axis for each, and holds just what the
+    The buffer is the box that is read there, with its padding. Or, given `loops`, it has one axis for each, and holds just what the
     read gives, padding included: that packs a panel, or gathers an implicit matrix.
     """
     leaf, path = find_leaf(program, stage)
@@ -40,8 +40,7 @@ def stage_in(
     name = names.fresh(f"{access.tensor.name}_staged")
 
     if loops is None:
-        buffer = Tensor(name, access.tensor.shape, access.dtype)
-        staged, filling = replace(access, tensor=buffer), copy(name, access.tensor, buffer, Names(program))
+        staged, filling = _boxed(name, access, Names(program))
     else:
         variables = [find_loop(program, loop)[0].var for loop in loops]
         inside = {loop.var for loop in inner}
@@ -57,6 +56,26 @@ def stage_in(
     program = replaced(program, stage, leaf.rewritten(replacing_reads(lambda r: staged if r == access else r)))
     program = replaced(program, first.name, *filling, program.places[first.name][0])
     return compute_at(program, name, at, memory) if loops is None and at is not None else program
+
+
+def _boxed(name: str, access: Read, names: Names) -> tuple[Read, tuple[Tree, ...]]:
+    """A read of a copy of the tensor, and the nest that makes it. Padding at the tensor's edges joins the copy."""
+    shape = access.tensor.shape
+    borders = Guard.inside(access.indices, shape)
+    padded = not access.guard.always and access.guard.given(borders).always
+    spans = [
+        (low, high - low + 1) if padded and not index.within(extent) else (0, extent)
+        for index, extent in zip(access.indices, shape, strict=True)
+        for low, high in [index.bounds]
+    ]
+    axes = [Var(f"i{axis}", extent) for axis, (_, extent) in enumerate(spans)]
+    buffer = Tensor(name, tuple(axis.extent for axis in axes), access.dtype)
+    source = read(
+        access.tensor, [axis.index + low for axis, (low, _) in zip(axes, spans, strict=True)], fill=access.fill
+    )
+    indices = tuple(index - low for index, (low, _) in zip(access.indices, spans, strict=True))
+    filler = Leaf(name, (buffer,), tuple(axis.index for axis in axes), (source,))
+    return Read(buffer, indices, ALWAYS if padded else access.guard, access.fill), nest(filler, axes, (), names)
 
 
 def _filler(user: Leaf, access: Read, staged: Read, inside: set[Var]) -> Leaf:

@@ -59,7 +59,7 @@ def stream_reduction(program: Program, stage: str, size: int) -> Program:
         tensor = Tensor(target.name + suffix, target.shape + (size,) * wide, value.dtype, target.memory)
         leaf = Leaf(tensor.name, (tensor,), like.indices + (offset.index,) * wide, (value,), like.guard)
         leaf = replace(leaf, guard=leaf.guard & inside) if wide else leaf
-        return tensor, *nest(leaf, [*axes, *[offset] * wide], (), names)
+        return tensor, nest(leaf, [*axes, *[offset] * wide], (), names)[0]
 
     def restart(leaf: Leaf, axes: Sequence[Var]) -> tuple[Tree, ...]:
         assert leaf.reducer is not None

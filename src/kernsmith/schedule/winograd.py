@@ -82,7 +82,9 @@ def _matrices(tile: int) -> tuple[Matrix, Matrix, Matrix]:
     def with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
         coefficients = [Fraction(1)] + [Fraction(0)] * (size - 1)
         for root in roots:
-            coefficients = [low - root * own for low, own in zip([0, *coefficients], coefficients, strict=False)]
+            coefficients = [
+                low - root * own for low, own in zip([Fraction(0), *coefficients], coefficients, strict=False)
+            ]
         return coefficients
 
     def powers(count: int) -> Matrix:

@@ -1,4 +1,4 @@
-"""Prints extents, indices and guards. Sums are taken outermost term first, so that loops share their invariant parts."""
+"""Prints extents, indices and guards. Sums are taken outermost term first, so that invariant parts leave loops."""
 
 from __future__ import annotations
 

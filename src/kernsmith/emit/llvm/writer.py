@@ -1,4 +1,4 @@
-"""Collects a function's instructions, numbering equal ones once and placing each outside the loops that it can leave."""
+"""Collects a function's instructions, writing equal ones once and each outside the loops that it can leave."""
 
 from __future__ import annotations
 

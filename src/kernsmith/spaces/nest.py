@@ -1,0 +1,121 @@
+"""What the spaces ask of one stage: its loops, and how its operands move along them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kernsmith.ir.expr import Op, Read, Tensor, factors, reads
+from kernsmith.ir.index import Index, Part, Var, flattened
+from kernsmith.ir.program import Leaf, Loop
+from kernsmith.ir.size import typical
+from kernsmith.schedule import Schedule
+
+IRREGULAR = 1 << 40  # The stride of a read that jumps about.
+
+
+def size(loops: Iterable[Var]) -> int:
+    """The iterations of some loops together, at typical sizes."""
+    return math.prod(max(typical(var.extent), 1) for var in loops)
+
+
+def names(loops: Iterable[Var]) -> list[str]:
+    return [var.name for var in loops]
+
+
+def stride(tensor: Tensor, indices: Sequence[Index], var: Var) -> int:
+    """How many elements one step of a loop usually moves an access: a wrap-around now and then is ignored."""
+    return _step(flattened(indices, tensor.shape), var)
+
+
+def _step(index: Index, var: Var) -> int:
+    step = 0
+    for digit, coefficient in index.terms.items():
+        if digit is var:
+            step += typical(coefficient)
+        elif isinstance(digit, Part) and var in digit.variables:
+            step += _step(digit.form, var) // max(typical(digit.divisor), 1) * typical(coefficient)
+        elif var in digit.variables:
+            return IRREGULAR
+    return min(abs(step), IRREGULAR)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A stage with the loops that are its own to schedule, outermost first."""
+
+    leaf: Leaf
+    loops: tuple[Loop, ...]
+
+    @staticmethod
+    def of(schedule: Schedule, stage: str, at: str | None = None) -> Nest:
+        """The stage and the loops around it inside `at`, down from the last that it shares with another stage."""
+        leaf, path = schedule.stage(stage), schedule.program.places[stage][1]
+        shared = [depth + 1 for depth, loop in enumerate(path) if loop.name == at or len(loop.body) > 1]
+        return Nest(leaf, path[max(shared, default=0) :])
+
+    @property
+    def name(self) -> str:
+        return self.leaf.name
+
+    @property
+    def spatial(self) -> list[Var]:
+        """The loops that may run in any order, or at once."""
+        return [loop.var for loop in self.loops if loop.var not in self.leaf.reduced and not loop.ordered]
+
+    @property
+    def reduced(self) -> list[Var]:
+        return [loop.var for loop in self.loops if loop.var in self.leaf.reduced]
+
+    @property
+    def ordered(self) -> list[Var]:
+        return [loop.var for loop in self.loops if loop.ordered]
+
+    @property
+    def points(self) -> int:
+        return size(loop.var for loop in self.loops)
+
+    def output_stride(self, var: Var) -> int:
+        return stride(self.leaf.targets[0], self.leaf.indices, var)
+
+    def footprint(self, access: Read) -> int:
+        """About how many bytes of a tensor the nest reads."""
+        touched = size(loop.var for loop in self.loops if loop.var in access.variables)
+        return min(touched, typical(access.tensor.size)) * access.dtype.bytes
+
+    def sides(self) -> list[Sides]:
+        """The ways to see a sum of products as a batch of matrix products: one for each choice of the columns."""
+        leaf = self.leaf
+        if leaf.reducer is None or leaf.reducer.op is not Op.ADD or not self.reduced:
+            return []
+        operands = [factor for factor in factors(leaf.values[0]) if reads(factor)]
+        users = {var: frozenset(n for n, f in enumerate(operands) if var in f.variables) for var in self.spatial}
+        found = []
+        for right in dict.fromkeys(users[var] for var in reversed(self.spatial)):
+            if 0 < len(right) < len(operands):
+                columns = [var for var in self.spatial if users[var] == right]
+                rows = [var for var in self.spatial if not users[var] & right]
+                batch = [var for var in self.spatial if var not in columns and var not in rows]
+                on_right = reads(*(operands[n] for n in sorted(right)))
+                on_left = [access for access in reads(*operands) if access not in on_right]
+                found.append(Sides(batch, rows, columns, self.reduced, on_left, on_right))
+        return found
+
+
+@dataclass(frozen=True)
+class Sides:
+    """A contraction's loops by the operands that use them. The right operands use the columns and not the rows."""
+
+    batch: list[Var]
+    rows: list[Var]
+    columns: list[Var]
+    depth: list[Var]
+    left: list[Read]
+    right: list[Read]
+
+
+def is_constant(schedule: Schedule, tensor: Tensor) -> bool:
+    """Whether a tensor is known when compiling, so that copying it into another layout is free."""
+    program = schedule.program
+    return tensor in program.constant or any(tensor in stage.outputs for stage in program.prepared.values())
