@@ -67,7 +67,8 @@ class Tensor(ir.Tensor):
 
     def get(self, key: Scalar | Sequence[Scalar], fill: ir.Number = 0) -> Value:
         """The element, or `fill` where the indices lie outside the tensor."""
-        indices, claims = [], []
+        indices: list[Index] = []
+        claims: list[Claim] = []
         for position, extent in zip(self._positions(key), self.shape, strict=True):
             claims += position.claims
             # One position beyond each end is enough to tell that data points outside.
@@ -80,7 +81,8 @@ class Tensor(ir.Tensor):
 
     def locate(self, key: Scalar | Sequence[Scalar]) -> tuple[list[Index], list[Claim]]:
         """The indices that a key stands for, and what must still be shown about them."""
-        indices, claims = [], []
+        indices: list[Index] = []
+        claims: list[Claim] = []
         for axis, position in enumerate(self._positions(key)):
             claims += position.claims
             if position.index is None:
@@ -119,7 +121,7 @@ def extent_of(size: Any, owner: str) -> Extent:
         size = size.index.offset
     if isinstance(size, numbers.Integral) and not isinstance(size, bool):
         size = int(size)
-    elif not isinstance(size, Size):
+    if isinstance(size, bool) or not isinstance(size, int | Size):
         raise Error(f"a size of {owner!r} is {size!r}: use an int or a ks.dim")
     if greatest(size) < 0:
         raise Error(f"a size of {owner!r} is {size}: sizes cannot be negative")

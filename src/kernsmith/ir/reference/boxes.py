@@ -41,6 +41,12 @@ def static(extent: Any) -> int:
     return extent
 
 
+def sliced(array: Array, cuts: Sequence[slice]) -> Array:
+    """A view, even of an array with no axes."""
+    key: Any = (*cuts, ...)
+    return np.asarray(array[key])
+
+
 def whole(axes: Sequence[Var]) -> dict[Var, Positions]:
     return {axis: range(static(axis.extent)) for axis in axes}
 
@@ -108,7 +114,7 @@ class Box(Points):
             spans.append(range(low, high + 1))
         shape = [len(positions) if axis in used else 1 for axis, positions in self._grid.items()]
         inside = [range(max(s.start, 0), max(min(s.stop, n), 0)) for s, n in zip(spans, array.shape, strict=True)]
-        block = array[(*(slice(part.start, part.stop) for part in inside), ...)]
+        block = sliced(array, [slice(part.start, part.stop) for part in inside])
         dense = math.prod(map(len, spans)) <= _MOST_SPREAD * math.prod(shape)
         if inside != spans:
             if not dense:
@@ -124,5 +130,5 @@ class Box(Points):
             sum(static(index.terms.get(axis, 0)) * step for index, step in zip(indices, block.strides, strict=True))
             for axis in self._grid
         ]
-        origin = block[(*(slice(start, None) for start in starts), ...)]
+        origin = sliced(block, [slice(start, None) for start in starts])
         return as_strided(origin, shape, strides, writeable=False).astype(fill.dtype, copy=False)

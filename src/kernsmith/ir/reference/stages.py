@@ -11,7 +11,7 @@ import numpy as np
 
 from kernsmith.ir.expr import Apply, Const, Expr, Op, Read, Tensor, factors, substituted, walk
 from kernsmith.ir.index import Index, Part, Var, flattened
-from kernsmith.ir.reference.boxes import Box, Grid, Held, pieces, static, whole
+from kernsmith.ir.reference.boxes import Box, Grid, Held, pieces, sliced, static, whole
 from kernsmith.ir.reference.functions import Array, ufunc_of
 from kernsmith.ir.reference.points import Points, Precision
 from kernsmith.ir.stage import Reducer, Stage
@@ -38,7 +38,7 @@ def evaluate_stage(
         cuts = pieces(grid, [grid], BOX_POINTS)
     for piece in cuts:
         box = Box({axis: grid[axis][cut] for axis, cut in piece.items()}, tensors, precision)
-        parts = [result[(*list(piece.values())[:kept], ...)] for result in results]
+        parts = [sliced(result, list(piece.values())[:kept]) for result in results]
         if reducer is None:
             (value,) = stage.values
             new = [box.read(value, parts[0].dtype) if isinstance(value, Read) else box.value(value)]
