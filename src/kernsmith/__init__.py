@@ -1,1 +1,60 @@
-"""kernsmith: an auto-tuning tensor compiler."""
+"""kernsmith: an auto-tuning tensor compiler. Each name is imported when it is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+_HOMES = {
+    "api": ["ScheduledModule", "apply_database", "compile", "extract_tasks"],
+    "frontends.onnx": ["from_onnx"],
+    "ir.errors": ["CompilerError", "Error", "ScheduleError"],
+    "runtime": ["Executable", "load"],
+    "schedule": ["Schedule"],
+    "targets": ["Target"],
+    "tune.builder": ["LocalBuilder"],
+    "tune.database": ["Database", "UnionDatabase"],
+    "tune.entry": ["tune"],
+    "tune.progress": ["Callback"],
+    "tune.record": ["TuningRecord"],
+    "tune.runner": ["EvaluatorConfig", "LocalRunner"],
+}
+_SUBMODULES = ["ops"]
+
+if TYPE_CHECKING:
+    from kernsmith import ops as ops
+    from kernsmith.api import *  # noqa: F403
+    from kernsmith.frontends.onnx import from_onnx as from_onnx
+    from kernsmith.ir.errors import CompilerError as CompilerError
+    from kernsmith.ir.errors import Error as Error
+    from kernsmith.ir.errors import ScheduleError as ScheduleError
+    from kernsmith.lang import *  # noqa: F403
+    from kernsmith.runtime import Executable as Executable
+    from kernsmith.runtime import load as load
+    from kernsmith.schedule import Schedule as Schedule
+    from kernsmith.targets import Target as Target
+    from kernsmith.tune.builder import LocalBuilder as LocalBuilder
+    from kernsmith.tune.database import Database as Database
+    from kernsmith.tune.database import UnionDatabase as UnionDatabase
+    from kernsmith.tune.entry import tune as tune
+    from kernsmith.tune.progress import Callback as Callback
+    from kernsmith.tune.record import TuningRecord as TuningRecord
+    from kernsmith.tune.runner import EvaluatorConfig as EvaluatorConfig
+    from kernsmith.tune.runner import LocalRunner as LocalRunner
+else:
+    # The first import of a subpackage binds its name here. Get that over with, and leave the name to the function.
+    importlib.import_module("kernsmith.tune")
+    del globals()["tune"]
+
+    def __getattr__(name: str) -> Any:
+        if name == "__all__":
+            return __dir__()
+        if name in _SUBMODULES:
+            return importlib.import_module(f"kernsmith.{name}")
+        home = next((home for home, names in _HOMES.items() if name in names), "lang")
+        if home == "lang" and (name.startswith("_") or name not in __dir__()):
+            raise AttributeError(f"module 'kernsmith' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"kernsmith.{home}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        language = importlib.import_module("kernsmith.lang").__all__
+        return [*language, *_SUBMODULES, *(name for names in _HOMES.values() for name in names)]

@@ -1,0 +1,85 @@
+"""Making an output and an input the same memory, so that a cache is updated in place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kernsmith.graph.partition import Call, Partition, calling
+from kernsmith.graph.rewriting import copying, reads_of
+from kernsmith.ir.errors import Error
+from kernsmith.ir.expr import Tensor
+from kernsmith.ir.size import greatest
+from kernsmith.ir.stage import Scatter
+
+
+def with_aliases(model: Partition, alias: Mapping[Any, Any] | None) -> Partition:
+    """`alias` maps outputs to inputs, by name, position or tensor.
+
+    An output that scatters make from its input is updated in place. Any other is copied there after the last call.
+    """
+    if alias is None:
+        return model
+    if not isinstance(alias, Mapping):
+        raise Error(f"alias must be a dict from outputs to inputs, not {type(alias).__name__}")
+    pairs = [(_position(o, model.outputs, "output"), _position(i, model.inputs, "input")) for o, i in alias.items()]
+    if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+        raise Error("alias names an input or an output twice: give each output an input of its own")
+    calls = list(model.calls)
+    copies: list[Call] = []
+    for output, source in ((model.outputs[o], model.inputs[i]) for o, i in pairs):
+        if output.shape != source.shape or output.dtype is not source.dtype:
+            raise Error(
+                f"cannot alias {output.name!r}, {output.dtype} of shape {output.shape}, to {source.name!r}, "
+                f"{source.dtype} of shape {source.shape}: give a cache its full capacity, and update it with ks.scatter"
+            )
+        if chain := _scatters_between(source, output, calls, model):
+            renamed = {calls[position].results[0]: output for position in chain}
+            for position in chain:
+                calls[position] = replace(calls[position], in_place=True)
+        else:
+            renamed = {output: Tensor(output.name, output.shape, output.dtype)}
+            if greatest(output.size) > 0:
+                copies.append(calling(f"copy_{output.name}", [copying(renamed[output], output)], [output], {}))
+        calls = [
+            replace(call, arguments=_renamed(call.arguments, renamed), results=_renamed(call.results, renamed))
+            for call in calls
+        ]
+    return replace(model, calls=(*calls, *copies), aliases=tuple(pairs))
+
+
+def _position(wanted: Any, tensors: Sequence[Tensor], role: str) -> int:
+    names = [tensor.name for tensor in tensors]
+    if isinstance(wanted, int) and 0 <= wanted < len(names):
+        return wanted
+    name = wanted.name if isinstance(wanted, Tensor) else wanted
+    if name not in names:
+        raise Error(
+            f"alias maps outputs to inputs, but {name!r} is no {role}: use one of {', '.join(map(repr, names))}"
+        )
+    return names.index(name)
+
+
+def _renamed(tensors: Sequence[Tensor], names: Mapping[Tensor, Tensor]) -> tuple[Tensor, ...]:
+    return tuple(names.get(tensor, tensor) for tensor in tensors)
+
+
+def _scatters_between(source: Tensor, output: Tensor, calls: Sequence[Call], model: Partition) -> list[int]:
+    """The calls that lead from the input to the output, if each is a scatter and the last to need its base."""
+    makers = {tensor: position for position, call in enumerate(calls) for tensor in call.results}
+    last_uses = {tensor: position for position, call in enumerate(calls) for tensor in call.arguments}
+    chain: list[int] = []
+    tensor = output
+    while tensor is not source:
+        if (position := makers.get(tensor)) is None or (chain and tensor in model.outputs):
+            return []
+        call = calls[position]
+        scatter, *others = call.task.nodes
+        if others or not isinstance(scatter, Scatter) or reads_of(scatter, scatter.base):
+            return []
+        tensor = call.arguments[call.task.inputs.index(scatter.base)]
+        if last_uses[tensor] != position or call.arguments.count(tensor) > 1:
+            return []
+        chain.append(position)
+    return chain

@@ -1,0 +1,92 @@
+"""Tasks in canonical form, and the key under which their schedules are stored."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import replace
+
+from kernsmith.graph.access import is_contraction
+from kernsmith.graph.rewriting import sizes_of
+from kernsmith.graph.shapes import with_plain_shapes
+from kernsmith.ir.copier import Copier
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Tensor
+from kernsmith.ir.graph import Task
+from kernsmith.ir.index import Var
+from kernsmith.ir.printer import Printer
+from kernsmith.ir.size import Dim
+from kernsmith.ir.stage import Node, Recurrence, Stage
+
+_TYPE = re.compile(rf"\b(?:{'|'.join(map(str, DType))})\b")
+_NUMBER = re.compile(r"(?<![\w$.])\d[\d.]*(?:e[+-]?\d+)?")
+_ROLE = re.compile(r"^(?:constant|input)\b", re.MULTILINE)
+
+
+def canonical(task: Task) -> Task:
+    """The task with plain shapes, and with fresh tensors and axes whose names depend on its structure alone."""
+    task = with_plain_shapes(task)
+    tensors: dict[Tensor, Tensor] = {}
+    inner = [s for node in task.nodes if isinstance(node, Recurrence) for s in node.starts + node.steps]
+    for position, tensor in enumerate([*task.inputs, *(t for node in (*task.nodes, *inner) for t in node.outputs)]):
+        letter = "w" if tensor in task.constant else "x" if position < len(task.inputs) else "s"
+        tensors[tensor] = Tensor(f"{letter}{position}", tensor.shape, tensor.dtype)
+    return Task(
+        task.name,
+        tuple(tensors[tensor] for tensor in task.inputs),
+        tuple(tensors[tensor] for tensor in task.outputs),
+        tuple(_Renamer(node, tensors).node(node) for node in task.nodes),
+        frozenset(tensors[tensor] for tensor in task.constant),
+    )
+
+
+class _Renamer(Copier):
+    """Copies one node, naming its axes by position."""
+
+    def __init__(self, node: Node, tensors: dict[Tensor, Tensor]) -> None:
+        super().__init__({})
+        self.tensors = tensors
+        stages = node.starts + node.steps if isinstance(node, Recurrence) else ()
+        spatial = [axis for part in (node, *stages) for axis in part.axes]
+        reduced = [axis for part in (node, *stages) if isinstance(part, Stage) for axis in part.reduce_axes]
+        ordered = [node.step] if isinstance(node, Recurrence) else []
+        for letter, axes in (("i", spatial), ("r", reduced), ("t", ordered)):
+            self._vars.update({axis: Var(f"{letter}{n}", axis.extent) for n, axis in enumerate(dict.fromkeys(axes))})
+
+
+def task_sizes(task: Task) -> tuple[Dim, ...]:
+    """The run-time sizes that a task depends on."""
+    return tuple(dict.fromkeys(dim for node in task.nodes for dim in sizes_of(node)))
+
+
+def _text(task: Task) -> str:
+    constants = [tensor for tensor in task.inputs if tensor in task.constant]
+    return Printer(anonymous=True).function(task.inputs, constants, task.nodes, task.outputs)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def task_key(task: Task) -> str:
+    """A digest of a task's structure, shapes, types and which inputs are constant, but of no name or weight."""
+    return _digest(_text(task))
+
+
+def key_parts(task: Task) -> dict[str, str]:
+    """Digests of the parts of a key, to say how two tasks differ. The anchor is a task's first contraction."""
+    text = anchor = _text(task)
+    if (stage := next(filter(is_contraction, task.nodes), None)) is not None:
+        anchor = _text(replace(task, inputs=stage.operands, outputs=stage.outputs, nodes=(stage,)))
+    return {
+        "structure": _digest(_structure(text)),
+        "shapes": _digest(" ".join(_NUMBER.findall(text))),
+        "types": _digest(" ".join(_TYPE.findall(text))),
+        "constant inputs": _digest(" ".join(_ROLE.findall(text))),
+        "anchor": _digest(anchor),
+        "anchor structure": _digest(_structure(anchor)),
+    }
+
+
+def _structure(text: str) -> str:
+    return _NUMBER.sub("#", _TYPE.sub("type", _ROLE.sub("input", text)))

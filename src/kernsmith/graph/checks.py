@@ -1,0 +1,88 @@
+"""Stages that count the gathered indices that are out of range, so that a call can fail instead of clamping."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+from kernsmith.graph.access import points
+from kernsmith.graph.rewriting import expressions
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Gathered,
+    Op,
+    Read,
+    Tensor,
+    apply,
+    cast,
+    gathers,
+    holds,
+    index_value,
+    reads,
+    select,
+    walk,
+)
+from kernsmith.ir.index import Index
+from kernsmith.ir.stage import Node, Recurrence, Reducer, Scatter, Stage
+from kernsmith.runtime.plan import Check
+
+_FALSE = Const(False, DType.BOOL)
+
+
+def range_checks(node: Node) -> Iterator[tuple[Stage, Check]]:
+    """For each checked index of a node, a stage whose result is not zero if the index is ever out of range."""
+    if isinstance(node, Recurrence):
+        stages = node.starts + node.steps
+        scopes = [(stage, (*node.axes, node.step, *stage.axes, *stage.reduce_axes)) for stage in stages]
+        parts: list[tuple[Node, tuple]] = list(scopes)  # type: ignore[type-arg]
+    else:
+        parts = [(node, node.axes + node.reduce_axes if isinstance(node, Stage) else node.axes)]
+    for part, axes in parts:
+        values = expressions(part)
+        digits = (digit for e in walk(*values) for index in e.indices_used for digit in gathers(index))
+        for digit in dict.fromkeys(digit for digit in digits if digit.checked):
+            fault = _any(*map(_fault_finder(digit), values))
+            if isinstance(part, Scatter):
+                fault = apply(Op.AND, holds(part.guard), fault)
+            # An index that a recurrence computes as it goes exists nowhere else, and is only clamped.
+            if points(axes) != 0 and all(access.tensor in node.operands for access in reads(fault)):
+                flag = Tensor("index_check", (), DType.INT32)
+                over = tuple(axis for axis in axes if axis in fault.variables)
+                stage = Stage((flag,), (), (cast(fault, DType.INT32),), over, Reducer.of(Op.ADD, DType.INT32))
+                yield stage, Check(flag, _message(digit, node))
+
+
+def _message(digit: Gathered, node: Node) -> str:
+    sources = " and ".join(dict.fromkeys(repr(access.tensor.name) for access in reads(digit.value)))
+    origin = f" from {sources}" if sources else ""
+    return (
+        f"an index{origin} is out of range for the {digit.extent} positions that {node.outputs[0].name!r} can use: "
+        "correct the indices"
+    )
+
+
+def _any(*conditions: Expr) -> Expr:
+    return functools.reduce(functools.partial(apply, Op.OR), dict.fromkeys(conditions), _FALSE)
+
+
+def _fault_finder(digit: Gathered) -> Callable[[Expr], Expr]:
+    """Gives the condition under which an expression's value depends on the digit while that is out of range."""
+    below = apply(Op.LT, digit.value, Const(0, DType.INT64))
+    outside = _any(below, apply(Op.LE, index_value(Index.of(digit.extent)), digit.value))
+
+    @functools.cache
+    def fault(node: Expr) -> Expr:
+        found = _any(*map(fault, node.children))
+        if any(digit in gathers(index) for index in node.indices_used):
+            found = _any(found, outside)
+        match node:
+            case Apply(Op.SELECT, (condition, then, otherwise)) if found != _FALSE:
+                return _any(fault(condition), select(condition, fault(then), fault(otherwise)))
+            case Read(_, _, guard):
+                return apply(Op.AND, holds(guard), found)
+        return found
+
+    return fault

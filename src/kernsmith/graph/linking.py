@@ -1,0 +1,109 @@
+"""Giving every buffer of every launch its place: an argument, a packed constant or a part of the arena."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernsmith.graph.arena import Lifetime, planned
+from kernsmith.graph.canonical import task_sizes
+from kernsmith.graph.partition import Call, Partition
+from kernsmith.ir.artifact import Artifact
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Tensor
+from kernsmith.ir.graph import Task
+from kernsmith.ir.reference import fold
+from kernsmith.ir.size import Size
+from kernsmith.runtime.plan import CompiledKernel, Place, Plan, Region, Step
+from kernsmith.targets.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    origin: str
+
+
+def task_plan(task: Task, artifact: Artifact, hardware: Hardware, constants: Mapping[Tensor, NDArray[Any]]) -> Plan:
+    """The plan that runs one task. `constants` may also hold results of the artifact's prepared stages.
+
+    Its inputs are the task's that are not constant, and then for each of `task_sizes` an empty array of shape
+    `(size, 0)`, since a task's own shapes need not tell its sizes.
+    """
+    inputs = [tensor for tensor in task.inputs if tensor not in task.constant]
+    inputs += [Tensor(f"size of {dim}", (Size.of(dim), 0), DType.UINT8) for dim in task_sizes(task)]
+    model = Partition(tuple(inputs), task.outputs, constants, (Call(task, task.inputs, task.outputs),))
+    return linked(model, hardware, {(task, False): Built(artifact, "default")})
+
+
+def linked(model: Partition, hardware: Hardware, kernels: Mapping[tuple[Task, bool], Built]) -> Plan:
+    """The plan for a model, given the code for each task and whether it runs in place."""
+    numbers = {variant: number for number, variant in enumerate(kernels)}
+    linker = _Linker(model)
+    for call in model.calls:
+        linker.add(call, numbers[call.task, call.in_place], kernels[call.task, call.in_place].artifact)
+    return Plan(
+        hardware,
+        model.inputs,
+        model.outputs,
+        tuple(linker.constants),
+        planned(linker.lifetimes),
+        tuple(
+            CompiledKernel(task.name, b.origin, b.artifact.source, b.artifact.code) for (task, _), b in kernels.items()
+        ),
+        tuple(linker.steps),
+        model.checks,
+        model.aliases,
+    )
+
+
+class _Linker:
+    def __init__(self, model: Partition) -> None:
+        self.steps: list[Step] = []
+        self.constants: list[NDArray[Any]] = []
+        self.lifetimes: list[Lifetime] = []
+        self._values = model.constants
+        results = (*model.outputs, *(check.flag for check in model.checks))
+        self._places: dict[Hashable, Place] = {t: Place(Region.INPUT, n) for n, t in enumerate(model.inputs)}
+        self._places.update({tensor: Place(Region.OUTPUT, n) for n, tensor in enumerate(results)})
+
+    def add(self, call: Call, kernel: int, artifact: Artifact) -> None:
+        task = call.task
+        buffers = dict(zip(task.inputs + task.outputs, call.arguments + call.results, strict=True))
+        prepared = {tensor for stage in artifact.prepared for tensor in stage.outputs}
+        # Calls of one kernel on the same weights share what is packed from them.
+        weights = tuple(buffers[tensor] for tensor in task.inputs if tensor in task.constant)
+        owner = len(self.steps)
+        for launch in artifact.launches:
+            places = []
+            for tensor in launch.buffers:
+                key: Hashable = buffers.get(tensor) or (tensor, weights if tensor in prepared else owner)
+                if key not in self._places:
+                    if tensor in prepared and tensor not in self._values:
+                        self._places[key] = self._constant(self._prepared(tensor, artifact, buffers))
+                    elif (value := self._values.get(buffers.get(tensor, tensor))) is not None:
+                        self._places[key] = self._constant(value)
+                    else:
+                        self._places[key] = Place(Region.TEMPORARY, len(self.lifetimes))
+                        self.lifetimes.append(Lifetime(tensor.size * tensor.dtype.bytes, len(self.steps), 0))
+                places.append(place := self._places[key])
+                if place.region is Region.TEMPORARY:
+                    lifetime = self.lifetimes[place.index]
+                    self.lifetimes[place.index] = Lifetime(lifetime.bytes, lifetime.first, len(self.steps))
+            self.steps.append(Step(kernel, launch, tuple(places)))
+
+    def _constant(self, value: NDArray[Any]) -> Place:
+        self.constants.append(np.asarray(value, order="C"))
+        return Place(Region.CONSTANT, len(self.constants) - 1)
+
+    def _prepared(self, tensor: Tensor, artifact: Artifact, buffers: Mapping[Tensor, Tensor]) -> NDArray[Any]:
+        arrays = {
+            inner: self._values[outer].reshape(inner.shape)  # type: ignore[arg-type]
+            for inner, outer in buffers.items()
+            if outer in self._values
+        }
+        return fold(artifact.prepared, arrays, [tensor])[0]
