@@ -1,0 +1,16 @@
+"""The translators from ONNX operators to the operator library. Importing this package registers them all."""
+
+from kernsmith.frontends.onnx.operators import (  # noqa: F401
+    control,
+    elementwise,
+    images,
+    indexing,
+    microsoft,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    shapes,
+    windows,
+)

@@ -1,0 +1,162 @@
+"""Convolutions and pools."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernsmith import ops
+from kernsmith.frontends.onnx.registry import Ints, Node, Sizes, operator, option, require
+from kernsmith.ir.errors import Error
+from kernsmith.ir.size import product
+from kernsmith.lang import Tensor
+from kernsmith.ops.windows import Padding, explicit_padding
+
+_AUTO_PAD = {"NOTSET": None, "": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+
+
+def geometry(auto_pad: str, pads: Ints | None, strides: Ints | None, dilations: Ints | None) -> dict[str, Any]:
+    """The arguments that place a window."""
+    padding: Padding | None = option("auto_pad", auto_pad, _AUTO_PAD)
+    if padding is None:
+        padding = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)) if pads else 0
+    return {"stride": strides or 1, "padding": padding, "dilation": dilations or 1}
+
+
+def check_kernel(weight: Tensor, kernel_shape: Ints | None) -> None:
+    if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
+        raise Error(f"attribute kernel_shape={kernel_shape} does not match weights of shape {weight.shape}")
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    check_kernel(weight, kernel_shape)
+    return ops.conv(x, weight, bias, groups=group, **geometry(auto_pad, pads, strides, dilations))
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    check_kernel(weight, kernel_shape)
+    options = geometry(auto_pad, pads, strides, dilations) | {"output_padding": output_padding or 0, "groups": group}
+    if output_shape:
+        uncut = ops.conv_transpose(x, weight, **options | {"padding": 0}).shape[2:]
+        excess = [size - wanted for size, wanted in zip(uncut, output_shape[-len(uncut) :], strict=True)]
+        # A result that must grow does so at its end.
+        shared = explicit_padding("same" if auto_pad == "SAME_UPPER" else "same_lower", excess)
+        options["padding"] = [
+            (0, n) if isinstance(n, int) and n < 0 else pair for n, pair in zip(excess, shared, strict=True)
+        ]
+    return ops.conv_transpose(x, weight, bias, **options)
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    node: Node,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: int = 0,
+    strides: Ints | None = None,
+) -> list[Tensor]:
+    options = geometry(auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
+    pooled = ops.max_pool(x, kernel_shape, **options)
+    if node.output_count == 1:
+        return [pooled]
+    require("storage_order", storage_order, 0, 1)
+    space, within = x.shape[2:], ops.max_pool_positions(x, kernel_shape, **options)
+    if storage_order:
+        by_columns = ops.transpose(ops.reshape(ops.arange(product(space)), space[::-1]))
+        within = ops.take(ops.flatten(by_columns), within)
+    planes = ops.reshape(ops.arange(product(x.shape[:2])), (*x.shape[:2], *[1] * len(space)))
+    return [pooled, ops.add(ops.multiply(planes, product(space)), within)]
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Sizes | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    rank = len(kernel_shape)
+    steps, cut = strides or [1] * rank, pads or [0] * 2 * rank
+    space = [(x.shape[2 + n] - 1) * steps[n] + kernel_shape[n] - cut[n] - cut[rank + n] for n in range(rank)]
+    shape = output_shape or (*x.shape[:2], *space)
+    flat = ops.put_along_axis(ops.full((product(shape),), 0, x.dtype), ops.flatten(indices), ops.flatten(x))
+    return ops.reshape(flat, shape, name="max_unpool")
+
+
+@operator("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    options = geometry(auto_pad, pads, strides, dilations)
+    return ops.avg_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), count_padding=bool(count_include_pad), **options)
+
+
+@operator("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    p: int = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    return ops.lp_pool(x, p, kernel_shape, ceil_mode=bool(ceil_mode), **geometry(auto_pad, pads, strides, dilations))
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return ops.mean(x, range(2, x.ndim), True, name="avg_pool")
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return ops.max(x, range(2, x.ndim), True, name="max_pool")
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return ops.norm(x, p, range(2, x.ndim), True, name="lp_pool")

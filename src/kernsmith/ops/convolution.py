@@ -1,0 +1,140 @@
+"""Convolutions of any rank. Weights have PyTorch's layout, wherever the channels of the data lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernsmith import lang
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.errors import Error
+from kernsmith.ir.size import Extent, ceil_div
+from kernsmith.lang import Tensor, Value
+from kernsmith.ops.arguments import Shape, per_axis, rank_of, widened
+from kernsmith.ops.products import contraction, finished, result_type, times
+from kernsmith.ops.views import reshape
+from kernsmith.ops.windows import Padding, PerAxis, Window, explicit_padding, join_channels, split_channels
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+    dtype: Any = None,
+    name: str = "conv",
+) -> Tensor:
+    """`x` is (N, C, *space), or (N, *space, C). `weight` is (outputs, C / groups, *window), and `bias` (outputs,)."""
+    batch, channels, space = _checked(x, weight, groups, channels_last, name)
+    outputs, depth, *sizes = weight.shape
+    if channels != depth * groups:
+        raise Error(f"{name} has {channels} channels in {groups} groups, but its weights {weight.shape} read {depth}")
+    window, result = Window.over(space, sizes, stride, padding, dilation), result_type(x, weight, dtype)
+    shape = join_channels(batch, [outputs], window.counts, channels_last)
+    shift = _per_channel(bias, outputs, len(space), channels_last, name)
+
+    def total(item: Value, group: Value, output: Value, places: Sequence[Value]) -> Value:
+        c, taps = lang.reduce_axis(depth, "c"), window.taps()
+        pixel = x.get(join_channels(item, [group * depth + c], window.positions(places, taps), channels_last))
+        return lang.sum(times(pixel, weight[(group * (outputs // groups) + output, c, *taps)], result), [c, *taps])
+
+    def whole(*at: Value) -> Value:
+        item, output, places = split_channels(at, channels_last)
+        return total(item, Value.of(0), output, places)
+
+    def grouped(item: Value, *at: Value) -> Value:
+        (group, output), places = (at[-2:], at[:-2]) if channels_last else (at[:2], at[2:])
+        return widened(total(item, group, output, places))
+
+    if groups == 1:
+        return contraction(shape, whole, result, name, shift)
+    # With an axis of their own the groups are a batch, and no index divides.
+    parts = join_channels(batch, [groups, outputs // groups], window.counts, channels_last)
+    return finished(reshape(lang.compute(parts, grouped, f"{name}.sum"), shape, name=name), shift, result, name)
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+    name: str = "conv_transpose",
+) -> Tensor:
+    """`weight` is (C, outputs / groups, *window). `padding` is cut from the result; "same" leaves size * stride."""
+    batch, channels, space = _checked(x, weight, groups, channels_last, name)
+    if channels != weight.shape[0]:
+        raise Error(f"{name} has {channels} channels, but its weights {weight.shape} read {weight.shape[0]}")
+    rank, depth, width = len(space), channels // groups, weight.shape[1]
+    strides, extras = per_axis(stride, rank, "stride"), per_axis(output_padding, rank, "output_padding", 0)
+    spread = _dilated(weight, per_axis(dilation, rank, "dilation"), name)
+    uncut = [
+        (n - 1) * s + span + extra for n, s, span, extra in zip(space, strides, spread.shape[2:], extras, strict=True)
+    ]
+    pads = explicit_padding(padding, [size - n * s for size, n, s in zip(uncut, space, strides, strict=True)])
+    sizes = [size - before - after for size, (before, after) in zip(uncut, pads, strict=True)]
+
+    # The outputs at `cell * stride + phase` form one dense convolution for each phase, with no products by zero.
+    skipped = [before // s for (before, _), s in zip(pads, strides, strict=True)]
+    offsets = [before % s for (before, _), s in zip(pads, strides, strict=True)]
+    cells = [ceil_div(size + offset, s) for size, offset, s in zip(sizes, offsets, strides, strict=True)]
+    result = result_type(x, weight)
+
+    def total(item: Value, group: Value, output: Value, *at: Value) -> Value:
+        c = lang.reduce_axis(depth, "c")
+        taps = [lang.reduce_axis(ceil_div(span, s), "r") for span, s in zip(spread.shape[2:], strides, strict=True)]
+        sources = [cell + first - tap for cell, first, tap in zip(at[rank:], skipped, taps, strict=True)]
+        within = [phase + tap * s for phase, tap, s in zip(at[:rank], taps, strides, strict=True)]
+        pixel = x.get(join_channels(item, [group * depth + c], sources, channels_last))
+        return widened(lang.sum(times(pixel, spread.get((group * depth + c, output, *within)), result), [c, *taps]))
+
+    phases = lang.compute((batch, groups, width, *strides, *cells), total, f"{name}.sum")
+
+    def interleaved(*at: Value) -> Value:
+        item, output, places = split_channels(at, channels_last)
+        moved = [(place + offset, s) for place, offset, s in zip(places, offsets, strides, strict=True)]
+        return phases[(item, output // width, output % width, *(p % s for p, s in moved), *(p // s for p, s in moved))]
+
+    sums = lang.compute(join_channels(batch, [groups * width], sizes, channels_last), interleaved, name)
+    return finished(sums, _per_channel(bias, groups * width, rank, channels_last, name), result, name)
+
+
+def _dilated(weight: Tensor, dilations: Sequence[int], name: str) -> Tensor:
+    """The weights with zeros between their taps."""
+    if set(dilations) == {1}:
+        return weight
+
+    def spread(c: Value, output: Value, *at: Value) -> Value:
+        on_tap = lang.const(True, DType.BOOL)
+        for position, gap in zip(at, dilations, strict=True):
+            on_tap = on_tap & (position % gap == 0)
+        return lang.where(on_tap, weight[(c, output, *(p // gap for p, gap in zip(at, dilations, strict=True)))], 0)
+
+    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
+    return lang.compute((*weight.shape[:2], *spans), spread, f"{name}.weight")
+
+
+def _checked(x: Tensor, weight: Tensor, groups: int, channels_last: bool, name: str) -> tuple[Extent, Extent, Shape]:
+    if rank_of(x, name, 3) != rank_of(weight, name):
+        raise Error(f"{name} needs data and weights of one rank, not {x.shape} and {weight.shape}")
+    if groups < 1 or weight.shape[0] % groups != 0:
+        raise Error(f"{name} cannot divide weights of shape {weight.shape} into {groups} groups")
+    return split_channels(x.shape, channels_last)
+
+
+def _per_channel(bias: Tensor | None, outputs: Extent, rank: int, channels_last: bool, name: str) -> Tensor | None:
+    if bias is None:
+        return None
+    if rank_of(bias, name) != 1 or bias.shape[0] != outputs:
+        raise Error(f"{name} has {outputs} output channels, but its bias has shape {bias.shape}")
+    return bias if channels_last else reshape(bias, (outputs, *[1] * rank), name=f"{name}.bias")

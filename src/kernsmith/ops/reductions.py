@@ -1,0 +1,215 @@
+"""Reductions over axes, as in NumPy: `axis=None` is all of them. Half types accumulate in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from kernsmith import lang
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.errors import Error
+from kernsmith.ir.size import Extent, at_most, product
+from kernsmith.lang import ReduceAxis, Tensor, Value
+from kernsmith.ops.arguments import Axes, axes_of, axis_of, element, rank_of, replaced, widened
+from kernsmith.ops.elementwise import elementwise
+from kernsmith.ops.views import flip, moveaxis, reshape, squeeze
+
+Fold: TypeAlias = Callable[[Sequence[Value], Sequence[ReduceAxis]], Value]
+Entry: TypeAlias = tuple[Value, Value]  # A value and its position, which is negative for no entry at all.
+
+
+def reduce(x: Tensor, axis: Axes, keepdims: bool, fold: Fold, name: str, dtype: Any = None) -> Tensor:
+    """The tensor of `fold(indices into x, the reduction's axes)`."""
+    axes = axes_of(axis, rank_of(x, name))
+    kept = [a for a in range(x.ndim) if keepdims or a not in axes]
+
+    def folded(*at: Value) -> Value:
+        over = {a: lang.reduce_axis(x.shape[a], f"k{a}") for a in sorted(axes)}
+        return fold([over[a] if a in over else at[kept.index(a)] for a in range(x.ndim)], list(over.values()))
+
+    return lang.compute([1 if a in axes else x.shape[a] for a in kept], folded, name, dtype)
+
+
+class Reduction(Protocol):
+    def __call__(self, x: Tensor, axis: Axes = ..., keepdims: bool = ..., *, name: str = ...) -> Tensor: ...
+
+
+def _plain(kind: str, fold: Callable[[Value, Sequence[ReduceAxis]], Value]) -> Reduction:
+    def apply(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = kind) -> Tensor:
+        return reduce(x, axis, keepdims, lambda at, over: fold(x[at], over), name)
+
+    apply.__name__ = apply.__qualname__ = kind
+    return apply
+
+
+sum = _plain("sum", lang.sum)
+prod = _plain("prod", lang.prod)
+max = _plain("max", lang.max)
+min = _plain("min", lang.min)
+any = _plain("any", lambda value, over: lang.max(value.astype(DType.BOOL), over))
+all = _plain("all", lambda value, over: lang.min(value.astype(DType.BOOL), over))
+
+
+def count_over(x: Tensor, axis: Axes) -> Extent:
+    return product(x.shape[a] for a in axes_of(axis, x.ndim))
+
+
+def mean(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "mean", dtype: Any = None) -> Tensor:
+    """The mean in the type of `x`, or in `dtype`. That of integers is rounded towards zero."""
+
+    def fold(at: Sequence[Value], over: Sequence[ReduceAxis]) -> Value:
+        term = x[at] if x.dtype.is_float else x[at].astype(dtype or DType.INT64)
+        return lang.trunc_divide(lang.sum(term, over), count_over(x, axis))
+
+    return reduce(x, axis, keepdims, fold, name, dtype or x.dtype)
+
+
+def moments(x: Tensor, axis: Axes = None, *, name: str = "moments") -> tuple[Tensor, Tensor]:
+    """The mean and the variance, with their axes kept and at least in float32."""
+    rank_of(x, name)
+    centre = mean(x, axis, True, name=f"{name}.mean", dtype=x.dtype.arithmetic if x.dtype.is_float else "float32")
+
+    # The mean of squares less the square of the mean would cancel where the values are far from zero.
+    def fold(at: Sequence[Value], over: Sequence[ReduceAxis]) -> Value:
+        return lang.sum(lang.square(x[at] - element(centre, at)), over) / count_over(x, axis)
+
+    return centre, reduce(x, axis, True, fold, f"{name}.variance")
+
+
+def p_norm(value: Value, p: float, over: Sequence[ReduceAxis]) -> Value:
+    if p == 1:
+        return lang.sum(abs(value), over)
+    wide = widened(value) if value.dtype.is_float else value.astype(DType.FLOAT32)
+    return lang.sqrt(lang.sum(wide * wide, over)) if p == 2 else lang.sum(abs(wide) ** p, over) ** (1 / p)
+
+
+def norm(x: Tensor, p: float = 2, axis: Axes = None, keepdims: bool = False, *, name: str = "norm") -> Tensor:
+    """The p-norm, for a finite positive `p`."""
+    if not 0 < p < float("inf"):
+        raise Error(f"the order of a norm must be finite and positive, not {p}: for infinity, use max of abs")
+    return reduce(x, axis, keepdims, lambda at, over: p_norm(x[at], p, over), name, x.dtype)
+
+
+def _peak(x: Tensor, axis: Axes, name: str) -> Tensor:
+    rank_of(x, name)
+    return reduce(x, axis, True, lambda at, over: lang.max(x[at], over), f"{name}.max", x.dtype.arithmetic)
+
+
+def _exponentials(x: Tensor, shift: Tensor, axis: Axes, name: str) -> tuple[Tensor, Tensor]:
+    """`exp(x - shift)`, and its sum."""
+    terms = elementwise(lambda value, by: lang.exp(value - by), x, shift, name=f"{name}.exp")
+    return terms, sum(terms, axis, True, name=f"{name}.sum")
+
+
+def softmax_and_peak(x: Tensor, axis: Axes, name: str, dtype: Any) -> tuple[Tensor, Tensor]:
+    peak = _peak(x, axis, name)
+    return elementwise(lambda e, total: e / total, *_exponentials(x, peak, axis, name), name=name, dtype=dtype), peak
+
+
+def softmax(x: Tensor, axis: Axes = -1, *, name: str = "softmax") -> Tensor:
+    rank_of(x, name)
+    return softmax_and_peak(x, axis, name, x.dtype if x.dtype.is_float else None)[0]
+
+
+def log_softmax(x: Tensor, axis: Axes = -1, *, name: str = "log_softmax") -> Tensor:
+    peak = _peak(x, axis, name)
+    _, total = _exponentials(x, peak, axis, name)
+    logarithm = elementwise(lang.log, total, name=f"{name}.log")
+    return elementwise(lambda value, top, rest: value - top - rest, x, peak, logarithm, name=name, dtype=x.dtype)
+
+
+def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "logsumexp") -> Tensor:
+    # Subtracting an infinite peak would turn an infinite result into NaN.
+    shift = elementwise(lambda top: lang.where(lang.isfinite(top), top, 0), _peak(x, axis, name), name=f"{name}.shift")
+    _, total = _exponentials(x, shift, axis, name)
+    result = elementwise(lambda rest, top: lang.log(rest) + top, total, shift, name=name, dtype=x.dtype)
+    return result if keepdims else squeeze(result, axes_of(axis, x.ndim), name=name)
+
+
+def _precedes(a: Entry, b: Entry, largest: bool, nan_first: bool = True, last: bool = False) -> Value:
+    """Whether `a` ranks before `b`. Ties go to the first position, or to the `last`."""
+    better, tied = a[0] > b[0] if largest else a[0] < b[0], a[0] == b[0]
+    if a[0].dtype.is_float:
+        a_nan, b_nan = lang.isnan(a[0]), lang.isnan(b[0])
+        better, tied = better | (a_nan & ~b_nan if nan_first else b_nan & ~a_nan), tied | (a_nan & b_nan)
+    return better | (tied & (a[1] > b[1] if last else a[1] < b[1]))
+
+
+def best_entry(
+    entry: Entry, over: Sequence[ReduceAxis], largest: bool = True, nan_first: bool = True, last: bool = False
+) -> Entry:
+    def combine(a: Entry, b: Entry) -> Entry:
+        keep = (b[1] < 0) | ((a[1] >= 0) & _precedes(a, b, largest, nan_first, last))
+        return lang.where(keep, a[0], b[0]), lang.where(keep, a[1], b[1])
+
+    value, position = lang.reducer(combine, (0, -1))((entry[0], entry[1].astype(DType.INT64)), over)
+    return value, position
+
+
+def _arg_best(x: Tensor, axis: int | None, keepdims: bool, largest: bool, last: bool, name: str) -> Tensor:
+    rank = rank_of(x, name)
+    if axis is None:
+        position = _arg_best(reshape(x, (-1,)), 0, False, largest, last, name)
+        return reshape(position, (1,) * rank, name=name) if keepdims else position
+    if x.shape[axis_of(axis, rank)] == 0:
+        raise Error(f"{name} has no answer along the empty axis {axis} of {x.name!r}")
+    return reduce(x, axis, keepdims, lambda at, k: best_entry((x[at], k[0]), k, largest, last=last)[1], name)
+
+
+def argmax(
+    x: Tensor, axis: int | None = None, keepdims: bool = False, last: bool = False, *, name: str = "argmax"
+) -> Tensor:
+    """The position of the first greatest element, or of the `last`. NaN beats every number, as in NumPy."""
+    return _arg_best(x, axis, keepdims, True, last, name)
+
+
+def argmin(
+    x: Tensor, axis: int | None = None, keepdims: bool = False, last: bool = False, *, name: str = "argmin"
+) -> Tensor:
+    return _arg_best(x, axis, keepdims, False, last, name)
+
+
+def top_k(x: Tensor, k: Extent, axis: int = -1, largest: bool = True, *, name: str = "top_k") -> tuple[Tensor, Tensor]:
+    """The `k` best values in order, and their positions. NaN is the greatest. It makes `k` passes over the axis."""
+    axis = axis_of(axis, rank_of(x, name))
+    if not at_most(k, x.shape[axis]):
+        raise Error(f"{name} cannot take {k} elements from an axis of size {x.shape[axis]}")
+
+    def following(taken: Entry, _: Value, *at: Value) -> Entry:
+        j = lang.reduce_axis(x.shape[axis], "j")
+        value = x[(*at[:axis], j, *at[axis:])]
+        remains = (taken[1] < 0) | _precedes(taken, (value, j), largest, nan_first=largest)
+        return best_entry((value, lang.where(remains, j, -1)), [j], largest, nan_first=largest)
+
+    nothing = lang.const(0, x.dtype), lang.const(-1, DType.INT64)
+    values, positions = lang.scan(replaced(x.shape, axis), k, lambda *_: nothing, following, name)
+    return moveaxis(values, -1, axis, name=name), moveaxis(positions, -1, axis, name=f"{name}.positions")
+
+
+def _cumulative(
+    x: Tensor, axis: int, exclusive: bool, reverse: bool, fold: Callable[[Value, Value], Value], unit: int, name: str
+) -> Tensor:
+    axis = axis_of(axis, rank_of(x, name))
+    source = flip(x, axis) if reverse else x
+    dtype = DType.INT64 if x.dtype is DType.BOOL else x.dtype
+
+    def step(total: Value, t: Value, *at: Value) -> Value:
+        return fold(total, source.get((*at[:axis], t - int(exclusive), *at[axis:]), fill=unit))
+
+    totals = lang.scan(
+        replaced(x.shape, axis), x.shape[axis], lambda *_: lang.const(unit, dtype.arithmetic), step, name
+    )
+
+    def placed(*at: Value) -> Value:
+        return totals[(*replaced(at, axis), -at[axis] + x.shape[axis] - 1 if reverse else at[axis])]  # type: ignore[no-any-return]
+
+    return lang.compute(x.shape, placed, name, dtype)
+
+
+def cumsum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False, *, name: str = "cumsum") -> Tensor:
+    """Running sums. `exclusive` leaves out each element's own value, and `reverse` runs from the end."""
+    return _cumulative(x, axis, exclusive, reverse, lambda a, b: a + b, 0, name)
+
+
+def cumprod(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False, *, name: str = "cumprod") -> Tensor:
+    return _cumulative(x, axis, exclusive, reverse, lambda a, b: a * b, 1, name)
