@@ -16,9 +16,22 @@ from numpy.typing import NDArray
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.expr import Apply, Const, Expr, Holds, IndexValue, Op, Tensor, apply, index_value, reads, walk
+from kernsmith.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Holds,
+    IndexValue,
+    Op,
+    Tensor,
+    apply,
+    index_value,
+    reads,
+    substituted,
+    walk,
+)
 from kernsmith.ir.guard import ALWAYS, Guard
-from kernsmith.ir.index import Index, Part, Var
+from kernsmith.ir.index import Index, Part, Substitution, Var
 from kernsmith.ir.reference.points import Points
 from kernsmith.ir.size import Dim, Extent, dims_of, value_of
 
@@ -34,6 +47,10 @@ class Claim:
     axis: int
     position: Expr
     conditions: tuple[Expr, ...] = ()
+
+    def substituted(self, values: Substitution) -> Claim:
+        position, *conditions = (substituted(part, values) for part in (self.position, *self.conditions))
+        return Claim(self.tensor, self.axis, position, tuple(conditions))
 
 
 def assuming(claims: Sequence[Claim], condition: Expr, truth: bool) -> list[Claim]:
@@ -79,9 +96,8 @@ def check(claims: Sequence[Claim], stage: str) -> None:
     for claim in claims:
         conditions, variables = _relevant(claim)
         extent = claim.tensor.shape[claim.axis]
-        used = [index for node in walk(claim.position, *conditions) for index in node.indices_used]
-        dims = dims_of(extent, *(var.extent for var in variables), *(e for index in used for e in _extents(index)))
-        for sizes in _size_choices(dims):
+        dims = dims_in([claim.position, *conditions], [extent, *(var.extent for var in variables)])
+        for sizes in size_choices(dims):
             grid = _grid([value_of(var.extent, sizes) for var in variables])
             points = Points(dict(zip(variables, grid, strict=True)), sizes)
             position = points.value(claim.position)
@@ -121,6 +137,11 @@ def _relevant(claim: Claim) -> tuple[list[Expr], list[Var]]:
         variables = wider
 
 
+def dims_in(values: Sequence[Expr], extents: Sequence[Extent]) -> tuple[Dim, ...]:
+    used = [index for node in walk(*values) for index in node.indices_used]
+    return dims_of(*extents, *(extent for index in used for extent in _extents(index)))
+
+
 def _extents(index: Index) -> Iterator[Extent]:
     yield index.offset
     for digit, coefficient in index.terms.items():
@@ -129,7 +150,8 @@ def _extents(index: Index) -> Iterator[Extent]:
             yield from (digit.divisor, *_extents(digit.form))
 
 
-def _size_choices(dims: Sequence[Dim]) -> Iterator[dict[Dim, int]]:
+def size_choices(dims: Sequence[Dim]) -> Iterator[dict[Dim, int]]:
+    """Values near the ends of each range."""
     # Zero is left out: taking the first or last token is no mistake merely because a sequence may be empty.
     options = [
         sorted({min(max(size, dim.min, 1), dim.max) for size in (dim.min, dim.min + 2, dim.max - 1, dim.max)})

@@ -1,0 +1,123 @@
+"""TVMScript text as a syntax tree, and errors that point into it."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernsmith.ir.errors import Error
+
+MOST_CHARACTERS = 1 << 22
+DEEPEST_NESTING = 150
+
+
+class ScriptError(Error):
+    """An error that already names its line."""
+
+    def __init__(self, line: int | None, message: str) -> None:
+        super().__init__(f"TVMScript, line {line}: {message}" if line else f"TVMScript: {message}")
+
+
+@contextmanager
+def at(node: ast.stmt | ast.expr | ast.arg) -> Iterator[None]:
+    """Blame the node's line for any error that has none yet."""
+    try:
+        yield
+    except ScriptError:
+        raise
+    except Error as error:
+        raise ScriptError(node.lineno, str(error)) from None
+    except RecursionError:
+        raise ScriptError(node.lineno, "the expression nests too deeply: store a part of it in a buffer") from None
+
+
+def unsupported(node: ast.AST, hint: str = "") -> Error:
+    text = ast.unparse(node).splitlines()[0]
+    return Error(f"`{text if len(text) <= 80 else text[:77] + '...'}` is not supported{': ' * bool(hint)}{hint}")
+
+
+def parse(text: str, first_line: int = 1) -> list[ast.stmt]:
+    """The statements of the text, which may be indented as a whole."""
+    if len(text) > MOST_CHARACTERS:
+        raise ScriptError(None, f"the text has {len(text)} characters, and the limit is {MOST_CHARACTERS}")
+    lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+    code = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
+    indented = code[:1].isspace()
+    shift = first_line - 1 - indented
+    try:
+        tree = ast.parse("\n".join(["if True:"] * indented + [line.expandtabs() for line in lines]))
+    except SyntaxError as error:
+        raise ScriptError(error.lineno and error.lineno + shift, error.msg) from None
+    except (RecursionError, MemoryError):
+        raise ScriptError(None, f"the text nests deeper than the limit of {DEEPEST_NESTING} levels") from None
+    except ValueError as error:
+        raise ScriptError(None, f"the text is not Python source: {error}") from None
+    ast.increment_lineno(tree, shift)
+    _check_nesting(tree)
+    first = tree.body[0] if indented else None
+    return first.body + tree.body[1:] if isinstance(first, ast.If) else tree.body
+
+
+def _check_nesting(tree: ast.AST) -> None:
+    stack = [(tree, 0)]
+    while stack:
+        node, depth = stack.pop()
+        if depth > DEEPEST_NESTING and isinstance(node, ast.expr | ast.stmt):
+            raise ScriptError(node.lineno, f"the text nests deeper than the limit of {DEEPEST_NESTING} levels")
+        stack.extend((child, depth + 1) for child in ast.iter_child_nodes(node))
+
+
+def called(node: ast.AST | None) -> str:
+    """What the node calls or names, less the module: "axis.remap" for `T.axis.remap(...)`. Empty if neither."""
+    if isinstance(node, ast.Call | ast.Subscript):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    if not isinstance(node, ast.Name):
+        return ""
+    path = ".".join(reversed(parts)) or node.id
+    return re.sub(r"^(script\.)?(tirx?\.|relax\.|ir\.)?", "", path)
+
+
+def argument(call: ast.Call, position: int, *keywords: str) -> ast.expr | None:
+    if position < len(call.args):
+        return call.args[position]
+    return next((keyword.value for keyword in call.keywords if keyword.arg in keywords), None)
+
+
+def required(call: ast.Call, position: int, *keywords: str) -> ast.expr:
+    if (found := argument(call, position, *keywords)) is None:
+        raise Error(f"`{ast.unparse(call.func)}` lacks its argument `{keywords[0]}`")
+    return found
+
+
+def items(node: ast.expr) -> list[ast.expr]:
+    """The elements of a tuple or list, or else the node alone."""
+    return list(node.elts) if isinstance(node, ast.Tuple | ast.List) else [node]
+
+
+def names_in(target: ast.expr) -> list[str]:
+    """The variables that an assignment or a loop binds."""
+    if not all(isinstance(item, ast.Name) for item in items(target)):
+        raise unsupported(target, "only plain names can be bound")
+    return [item.id for item in items(target) if isinstance(item, ast.Name)]
+
+
+def is_declaration(statement: ast.stmt) -> bool:
+    """Whether the statement computes nothing: a docstring, an import, or `n = T.int64()` and its like."""
+    match statement:
+        case ast.Pass() | ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
+            return True
+        case ast.Assign([ast.Name() | ast.Tuple()], value):
+            return all(
+                isinstance(item, ast.Call)
+                and (
+                    called(item) in ("var", "Var", "TypeVar") or (called(item) in ("int32", "int64") and not item.args)
+                )
+                for item in items(value)
+            )
+    return False
