@@ -131,7 +131,8 @@ class Statements:
         uniform &= mask.somewhere({lane} if lane else set()).given(known)
 
         def flat(node: Expr) -> Expr:
-            if isinstance(node, Read):
+            # A selection may have folded into a read that is flat already.
+            if isinstance(node, Read) and len(node.indices) == len(node.tensor.shape):
                 address = flattened(node.indices, node.tensor.shape)
                 guard = node.guard
                 # A masked lane computes nonsense, which is harmless as long as it loads nothing from outside.

@@ -29,7 +29,7 @@ def split(program: Program, name: str, *factors: int) -> Program:
     names = Names(program)
     parts = [Var(names.fresh(f"{name}_{level}"), extent) for level, extent in enumerate(extents)]
     position = flattened([part.index for part in parts], extents)
-    body = _recounted(loop.body, {loop.var: position}, parts, Guard.inside([position], [loop.var.extent]))
+    body = _recounted(loop.body, {loop.var: position}, [part for part in parts if part.extent != 1], Guard.inside([position], [loop.var.extent]))
     return replaced(program, name, *rewrapped([Loop(part, (), ordered=loop.ordered) for part in parts], *body))
 
 
@@ -40,7 +40,7 @@ def fuse(program: Program, *names: str) -> Program:
         raise ScheduleError(f"cannot fuse {', '.join(names)}: each must hold the next and nothing else")
     _require_serial("fuse", *loops)
     for leaf in leaves(loops[0]):
-        if len({loop.var in leaf.reduced for loop in loops}) > 1:
+        if len({loop.var in leaf.reduced for loop in loops if loop.var.extent != 1}) > 1:
             raise ScheduleError(f"cannot fuse {', '.join(names)}: {leaf.name} reduces over only some of them")
     extents = [loop.var.extent for loop in loops]
     name = names[0] + "".join("_" + name.rpartition(".")[2] for name in names[1:])

@@ -25,8 +25,8 @@ def stage_in(
 ) -> Program:
     """Copy an operand, given by name or by its place among the stage's reads, in each iteration of `at`.
 
-    The buffer is the box that is read there, with its padding. Or, given `loops`, it has one axis for each, and holds just what the
-    read gives, padding included: that packs a panel, or gathers an implicit matrix.
+    The buffer is the box that is read there, with its padding. Or, given `loops`, it has one axis for each, and holds
+    just what the read gives, padding included: that packs a panel, or gathers an implicit matrix.
     """
     leaf, path = find_leaf(program, stage)
     _, inner = parted(leaf, path, at)

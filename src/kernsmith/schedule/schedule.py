@@ -9,11 +9,12 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from kernsmith.ir.errors import Error, ScheduleError
 from kernsmith.ir.graph import Graph, Task
+from kernsmith.ir.index import Var
 from kernsmith.ir.program import Leaf, Program
 from kernsmith.ir.trace import Call, Decision, Plain, Trace, plain
 from kernsmith.schedule import loops, memory, placement, rewrite, streaming
 from kernsmith.schedule.initial import unscheduled
-from kernsmith.schedule.tree import find_leaf
+from kernsmith.schedule.tree import find_leaf, find_loop
 from kernsmith.targets import Target
 
 Decide: TypeAlias = Callable[[str, tuple[Plain, ...]], Plain]
@@ -61,6 +62,13 @@ class Schedule:
     def loops(self, stage: str) -> list[str]:
         """The loops around a stage, outermost first."""
         return [loop.name for loop in find_leaf(self.program, stage)[1]]
+
+    def counter(self, loop: str) -> Var:
+        """A loop's variable, which has its extent."""
+        return find_loop(self.program, loop)[0].var
+
+    def binding(self, loop: str) -> str:
+        return find_loop(self.program, loop)[0].binding.value
 
     def choose(self, name: str, options: Sequence[Option]) -> Option:
         """A decision that tuning may change. List the options best first: the first is the default."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernsmith.ir.expr import Apply, Op, Tensor, walk
@@ -164,9 +165,11 @@ def _producers(schedule: Schedule, root: Leaf, free: list[Leaf]) -> tuple[tuple[
     return tuple(rows), {name: tuple(follows[row] for row in rows) for name, follows in places.items()}
 
 
-def take_epilogue(schedule: Schedule, epilogue: tuple[str, ...], at: str) -> list[str]:
+def take_epilogue(schedule: Schedule, epilogue: Sequence[str], at: str) -> list[str]:
     """Move the epilogue's stages into a loop. Returns those that could not follow, which need kernels of their own."""
+    left = list(epilogue)
     for stage in epilogue:
         with schedule.attempt():
             schedule.consume_at(stage, at)
-    return [stage for stage in epilogue if at not in schedule.loops(stage)]
+            left.remove(stage)
+    return left

@@ -115,6 +115,13 @@ class Sides:
     right: list[Read]
 
 
+def unit_loop(schedule: Schedule, loop: str) -> list[str]:
+    """A loop of one iteration around a loop, for a recipe that needs a place there; and the old loop's new name."""
+    whole, unit = schedule.split(loop, 1)
+    schedule.reorder(unit, whole)
+    return [unit, whole]
+
+
 def is_constant(schedule: Schedule, tensor: Tensor) -> bool:
     """Whether a tensor is known when compiling, so that copying it into another layout is free."""
     program = schedule.program

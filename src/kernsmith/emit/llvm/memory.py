@@ -61,6 +61,8 @@ class Buffers:
     def _load(self, access: Read) -> Value:
         writer, tensor, (address,) = self._writer, access.tensor, access.indices
         lanes, stride, first = self._shape(address)
+        if access.guard.always and tensor.memory is Memory.REGISTER and (column := self._column(tensor, address)):
+            return column
         if access.guard.always and stride is not None:
             return self._strided(tensor, self.pointer(tensor, first), lanes, stride)
         fill = constant(access.fill, tensor.dtype, in_memory=True)
@@ -77,6 +79,22 @@ class Buffers:
         name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{suffix(fill)}.{suffix(pointer)}"
         text = writer.call_text(name, fill.type, _aligned(pointer, tensor), writer.widened(test, lanes), fill)
         return writer.effect(text, fill.element, lanes)
+
+    def _column(self, tensor: Tensor, address: Index) -> Value | None:
+        """A column of a square block of registers, by a network of shuffles that all the block's columns share."""
+        lanes, stride, first = self._shape(address)
+        if first.constant is None or stride != lanes or lanes.bit_count() != 1 or self._indices.lane is None:
+            return None
+        column = first.constant % lanes
+        rows = [first - column + self._indices.lane.index + row * lanes for row in range(lanes)]
+        if not rows[-1].within(tensor.size) or tensor.dtype is DType.BOOL:
+            return None
+        vectors = [self.load(Read(tensor, (row,))) for row in rows]
+        # Each round halves the rows, keeping of each pair the lanes that agree with the column in one bit.
+        while (half := len(vectors) // 2) > 0:
+            picks = [(n & ~half | column & half) + lanes * bool(n & half) for n in range(lanes)]
+            vectors = [self._writer.shuffled(a, b, picks) for a, b in zip(vectors, vectors[half:], strict=False)]
+        return vectors[0]
 
     def _or_zeros(self, access: Read, address: Index, test: Value) -> Value:
         """A pointer to the element, or into a field of zeros where the guard fails.
@@ -122,7 +140,7 @@ class Buffers:
         lanes, stride, first = self._shape(address)
         value = writer.widened(writer.converted("zext", value, element_of(tensor.dtype, in_memory=True)), lanes)
         test = Value("true", "i1") if mask.always else self._indices.guard(mask)
-        private = tensor.memory is Memory.REGISTER and address.within(tensor.size)
+        private = tensor.memory is not Memory.GLOBAL and address.within(tensor.size)
         if stride is None or not (mask.always or private):
             pointer = self.pointer(tensor, first if stride == 1 else address)
             name = f"llvm.masked.{'store' if stride == 1 else 'scatter'}.{suffix(value)}.{suffix(pointer)}"

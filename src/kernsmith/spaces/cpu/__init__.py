@@ -1,8 +1,34 @@
-"""The spaces for processors."""
+"""The spaces for processors, picked by each group's structure."""
 
 from kernsmith.schedule import Schedule
+from kernsmith.spaces.cpu.contraction import contraction, ranked_sides
+from kernsmith.spaces.cpu.rows import inner_stages, rows
+from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.cpu.winograd import algorithms, winograd
+from kernsmith.spaces.groups import Group, Recurrent, groups
+from kernsmith.spaces.nest import Nest
 from kernsmith.targets.hardware import Cpu
 
 
 def cpu_space(schedule: Schedule, cpu: Cpu) -> None:
-    """Schedule every group of stages."""
+    for group in groups(schedule):
+        if isinstance(group, Recurrent):
+            for run in group.runs:
+                schedule.bind(run.name, "parallel")
+            inner_stages(schedule, cpu, group.stages, group.runs[-1].name)
+        elif group.producers:
+            rows(schedule, cpu, group)
+        else:
+            _single(schedule, cpu, group)
+
+
+def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:
+    nest = Nest.of(schedule, group.root)
+    if not (sides := nest.sides()):
+        return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)
+    if tile := schedule.choose("winograd", algorithms(schedule, cpu, nest)):
+        return winograd(schedule, cpu, group.root, tile, group.epilogue)
+    ranked = [None if option is None else sides.index(option) for option in ranked_sides(schedule, cpu, nest)]
+    if (side := schedule.choose("columns", ranked)) is None:
+        return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)
+    return contraction(schedule, cpu, group.root, side, group.epilogue)

@@ -1,0 +1,146 @@
+"""The space of stages that share rows: softmax, norms and attention, with all their passes in one core's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernsmith.ir.expr import Op
+from kernsmith.ir.index import Var
+from kernsmith.schedule import Schedule
+from kernsmith.spaces.cpu.contraction import inner_contraction, ranked_sides
+from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, choose_tile, lanes_for, tiles_by_speed
+from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.groups import Group, epilogue_of, take_epilogue
+from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
+from kernsmith.targets.hardware import Cpu
+
+
+def rows(schedule: Schedule, cpu: Cpu, group: Group) -> None:
+    nests = [Nest.of(schedule, stage) for stage in (*group.producers, group.root)]
+    root, lanes = nests[-1], lanes_for(cpu, nests[-1].leaf)
+    contractions = [nest for nest in nests if any(sides.rows for sides in nest.sides())]
+    row = _tiled_row(group, root, bool(contractions))
+    across, height = _shape(schedule, cpu, nests, contractions, group, row, lanes)
+
+    outer = [var.name for var in group.rows if var is not row]
+    inner = [loop.name for loop in root.loops if loop.var not in group.rows]
+    if row is None:
+        item, inner[0] = unit_loop(schedule, inner[0])
+    elif height > 1:
+        item, each = schedule.split(row.name, height)
+        inner.insert(0, each)
+    else:
+        item = row.name
+    schedule.reorder(*outer, item, *inner)
+    if cpu.threads > 1 and sum(nest.points for nest in nests) >= PARALLEL_POINTS:
+        for loop in (*outer, item):
+            schedule.bind(loop, "parallel")
+
+    late = list(group.epilogue)
+    row_axes = {stage: axes[group.rows.index(row)] for stage, axes in group.axes.items()} if row else {}
+    if root.reduced:
+        schedule.stage_out(root.name, item)
+        late = take_epilogue(schedule, group.epilogue, item)
+        row_axes[root.name] = 0
+    for stage in reversed(group.producers):
+        schedule.compute_at(stage, item)
+    if across:
+        for stage, axis in row_axes.items():
+            schedule.set_layout(stage, sorted(range(len(schedule.stage(stage).indices)), key=lambda n: n == axis))
+    if len(contractions) > 1:
+        _stream(schedule, group, item)
+    if across:
+        _pad_rows(schedule, item)
+    else:
+        schedule.peel(item)
+    inner_stages(schedule, cpu, [stage for stage in schedule.stages if item in schedule.loops(stage)], item)
+    for stage in late:
+        vectorise(schedule, cpu, stage)
+
+
+def _tiled_row(group: Group, root: Nest, multiplies: bool) -> Var | None:
+    """The shared loop of which a work item takes several iterations."""
+    if multiplies:
+        for sides in root.sides():
+            if tiled := [var for var in sides.rows + sides.columns if var in group.rows]:
+                return max(tiled, key=lambda var: size([var]))
+    return group.rows[-1] if group.rows else None
+
+
+def _shape(
+    schedule: Schedule,
+    cpu: Cpu,
+    nests: Sequence[Nest],
+    contractions: Sequence[Nest],
+    group: Group,
+    row: Var | None,
+    lanes: int,
+) -> tuple[bool, int]:
+    """Whether each lane of a vector has a row of its own, and how many rows a work item takes."""
+    if row is None:
+        return False, 1
+    count, root = size([row]), nests[-1]
+    weights = any(is_constant(schedule, r.tensor) for nest in contractions for r in nest.leaf.reads)
+    if contractions and not weights:
+        # With a query in each lane, keys and values are used where they lie, and no fold crosses lanes.
+        across = count >= lanes // 2 and row not in root.sides()[0].batch if root.sides() else False
+        across = across and schedule.choose("across", [True, False])
+    else:
+        across = (
+            not contractions
+            and any(
+                stride(r.tensor, r.indices, row) == 1
+                for r in root.leaf.reads
+                if len(r.variables) > 1 and r.tensor in schedule.program.inputs
+            )
+        ) or (not contractions and root.output_stride(row) == 1 and not root.reduced)
+    if across:
+        widths = (
+            [tile.columns for tile in tiles_by_speed(cpu, lanes, 96, count)]
+            if contractions
+            else [4 * lanes, 2 * lanes, 8 * lanes]
+        )
+        return True, schedule.choose("rows_an_item", [min(width, -(-count // lanes) * lanes) for width in widths])
+    heights = (48, 24, 96) if contractions else (1, 2, 4) if root.points > 256 * size(group.rows) else (4, 2, 1, 8)
+    return False, schedule.choose("rows_an_item", [balanced(count, height) for height in heights])
+
+
+def _stream(schedule: Schedule, group: Group, item: str) -> None:
+    """Take the keys in blocks that stay in the first-level cache, if the stages allow it."""
+    for stage in group.producers:
+        nest = Nest.of(schedule, stage, item)
+        if nest.leaf.reducer is not None and nest.leaf.reducer.op is Op.MAX:
+            length = size(nest.reduced)
+            # Blocks in multiples of 12 keys leave no tail in tiles of 4 or 6 rows.
+            blocks = [min(-(-balanced(length, n) // 12) * 12, length) for n in (144, 72, 288, 576)]
+            with schedule.attempt():
+                if block := schedule.choose("keys_a_block", [*blocks, 0]):
+                    loop = schedule.stream_reduction(stage, block)
+                    for earlier in reversed(group.producers[: group.producers.index(stage)]):
+                        with schedule.attempt():
+                            schedule.compute_at(earlier, loop)
+            return
+
+
+def _pad_rows(schedule: Schedule, item: str) -> None:
+    """Lanes past the last row compute on zeros, which is quicker than masking them."""
+    for stage in schedule.stages:
+        if item in schedule.loops(stage) and (row := schedule.stage(stage).indices[-1:]) and row[0].var:
+            with schedule.attempt():
+                schedule.pad(stage, row[0].var.name)
+
+
+def inner_stages(schedule: Schedule, cpu: Cpu, stages: Sequence[str], at: str) -> None:
+    """Schedule stages that lie inside a work item, each contraction with the maps that follow it."""
+    pending = list(stages)
+    while pending:
+        nest = Nest.of(schedule, pending.pop(0), at)
+        options = ranked_sides(schedule, cpu, nest) if nest.sides() else [None]
+        if (sides := options[0]) is None:
+            vectorise(schedule, cpu, nest.name, at)
+            continue
+        following = [leaf for leaf in schedule.program.leaves if leaf.name in pending[:1]]
+        epilogue = [leaf.name for leaf in epilogue_of(schedule, nest.leaf, [nest.leaf, *following])]
+        tiles = tiles_by_speed(cpu, lanes_for(cpu, nest.leaf), size(sides.rows), size(sides.columns))
+        left = inner_contraction(schedule, cpu, nest, sides, choose_tile(schedule, tiles), at, epilogue)
+        pending = [stage for stage in pending if stage not in epilogue or stage in left]

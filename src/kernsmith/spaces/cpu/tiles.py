@@ -1,0 +1,91 @@
+"""Register tiles: which shapes fit a processor, how fast each is, and how a stage is put into one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernsmith.ir.expr import Read
+from kernsmith.ir.program import Leaf
+from kernsmith.schedule import Schedule
+from kernsmith.targets.hardware import Cpu
+
+# What current cores of both x86 makers do in a cycle, and the cycles until a product can be added to again.
+PRODUCTS_PER_CYCLE = 2
+LOADS_PER_CYCLE = 2
+LATENCY = 4
+ADDRESS_REGISTERS = 9  # Rows that can each keep a pointer of their own.
+PARALLEL_POINTS = 1 << 14  # Less work than this is done before another thread would have started.
+
+
+def lanes_for(cpu: Cpu, leaf: Leaf) -> int:
+    """The elements in a vector, for a stage's widest float or else its result."""
+    floats = [access.dtype for access in leaf.reads if access.dtype.is_float]
+    return cpu.vector_bytes // max(4, *(dtype.arithmetic.bytes for dtype in (*floats, leaf.targets[0].dtype)))
+
+
+def balanced(count: int, largest: int, multiple: int = 1) -> int:
+    """The size of equal blocks that cover `count`: at most `largest`, and a multiple of `multiple` in number."""
+    blocks = math.ceil(math.ceil(count / max(largest, 1)) / multiple) * multiple
+    return math.ceil(count / blocks)
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """One step of a tile along the reduction: bound by products, by loads, or by the chain through an accumulator."""
+    products, loads = rows * vectors / PRODUCTS_PER_CYCLE, (rows + vectors) / LOADS_PER_CYCLE
+    # Loads take issue slots even where they do not bind, and the loop takes one more.
+    return max(products, loads, LATENCY) + 0.1 * loads + 0.25
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """One step of the reduction over a whole matrix, whose tails get smaller tiles of their own."""
+        down = [(self.rows, rows // self.rows), (rows % self.rows, 1)]
+        vectors = math.ceil(columns / self.lanes)
+        across = [(self.vectors, vectors // self.vectors), (vectors % self.vectors, 1)]
+        total = sum(m * n * step_cycles(r, v) for r, m in down for v, n in across if r and v)
+        # Each kind of tail is more code, and a test in every tile.
+        return total * (1 + 0.003 * (bool(rows % self.rows) + bool(columns % self.columns)))
+
+
+def tiles_by_speed(cpu: Cpu, lanes: int, rows: int, columns: int, tallest: int = 14) -> list[Tile]:
+    """The tiles whose accumulators and operands all stay in registers, fastest first."""
+    fitting = [
+        Tile(r, v, lanes)
+        for r in range(1, min(rows, tallest) + 1)
+        for v in range(1, min(math.ceil(columns / lanes), 8) + 1)
+        if r * v + (v if r > 1 else 0) + 1 <= cpu.vector_registers
+    ]
+    fitting.sort(key=lambda tile: tile.cycles(rows, columns))
+    return [tile for tile in fitting[:8] if tile.cycles(rows, columns) < 1.35 * fitting[0].cycles(rows, columns)]
+
+
+def choose_tile(schedule: Schedule, tiles: Sequence[Tile]) -> Tile:
+    rows, vectors = schedule.choose("tile", [(tile.rows, tile.vectors) for tile in tiles])
+    return Tile(rows, vectors, tiles[0].lanes)
+
+
+def bind_tile(schedule: Schedule, unrolled: Sequence[str], lane: str) -> None:
+    for loop in unrolled:
+        schedule.bind(loop, "unrolled")
+    schedule.bind(lane, "vector")
+
+
+def pack(schedule: Schedule, stage: str, operand: str, at: str | None, order: Sequence[str]) -> str:
+    """Copy the stage's first read of a tensor into the order in which these loops read it."""
+    used = {var.name for var in read_of(schedule, stage, operand).variables}
+    return schedule.stage_in(stage, operand, at, by=[loop for loop in order if loop in used])
+
+
+def read_of(schedule: Schedule, stage: str, operand: str) -> Read:
+    return next(access for access in schedule.stage(stage).reads if access.tensor.name == operand)

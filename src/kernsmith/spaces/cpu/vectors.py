@@ -1,0 +1,212 @@
+"""The space of maps, scatters and plain reductions: vectors along the loop that is most often contiguous."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kernsmith.ir.expr import Apply, Read, walk
+from kernsmith.ir.index import Var
+from kernsmith.ir.size import typical
+from kernsmith.schedule import Schedule
+from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, bind_tile, lanes_for, pack
+from kernsmith.spaces.groups import take_epilogue
+from kernsmith.spaces.nest import Nest, is_constant, names, size, stride, unit_loop
+from kernsmith.targets.hardware import Cpu
+
+MAX_WINDOW = 49  # Reductions of at most this many terms are unrolled, so that neighbouring outputs share loads.
+SPLIT_POINTS = 1 << 16
+
+
+def vectorise(schedule: Schedule, cpu: Cpu, stage: str, at: str | None = None, epilogue: Sequence[str] = ()) -> None:
+    """Schedule a stage's own loops inside `at`, or across threads at the top level, and then its epilogue's."""
+    nest = Nest.of(schedule, stage, at)
+    top = len(nest.loops) == len(schedule.loops(stage))
+    parallel = top and cpu.threads > 1 and nest.points >= PARALLEL_POINTS
+    if nest.reduced and parallel and nest.points >= SPLIT_POINTS and _starved(nest, cpu):
+        combining = _split_across_threads(schedule, cpu, nest)
+        _vectorise(schedule, cpu, Nest.of(schedule, stage), parallel, ())
+        nest, parallel = Nest.of(schedule, combining), False
+    for late in _vectorise(schedule, cpu, nest, parallel, epilogue):
+        vectorise(schedule, cpu, late, at)
+
+
+def _vectorise(schedule: Schedule, cpu: Cpu, nest: Nest, parallel: bool, epilogue: Sequence[str]) -> Sequence[str]:
+    """Returns the stages of the epilogue that were not taken in."""
+    lanes = lanes_for(cpu, nest.leaf)
+    ranked = sorted(reversed(nest.spatial + nest.reduced), key=lambda var: _lane_cost(schedule, nest, var, lanes))
+    if not ranked:
+        return epilogue
+    costs = [_lane_cost(schedule, nest, var, lanes) for var in ranked]
+    close = [var for var, cost in zip(ranked, costs, strict=True) if cost <= 1.5 * costs[0]]
+    lane = ranked[schedule.choose("lanes_along", range(len(close)))] if len(close) > 1 else ranked[0]
+    threads = cpu.threads if parallel else 0
+    if lane in nest.reduced:
+        return _along_reduction(schedule, nest, lane, lanes, threads, epilogue)
+    if nest.reduced:
+        return _across_outputs(schedule, cpu, nest, lane, lanes, threads, epilogue)
+    if not _transposed(schedule, nest, lane, lanes, threads):
+        _map(schedule, nest, lane, lanes, threads)
+    return epilogue
+
+
+def _lane_cost(schedule: Schedule, nest: Nest, var: Var, lanes: int) -> float:
+    """About the cycles for each point, with vectors along a loop."""
+    extent = size([var])
+    cycles = 1.0 + 0.5 * sum(isinstance(node, Apply) for node in walk(*nest.leaf.values))
+    for access in nest.leaf.reads:
+        step = stride(access.tensor, access.indices, var)
+        repacked = nest.reduced and var in nest.spatial and is_constant(schedule, access.tensor)
+        uneven = any(index.stride(var) is None for index in access.indices)
+        cycles += 0.5 if repacked else 2 * lanes if uneven else {0: 0.5, 1: 0.5, 2: 2}.get(step, lanes)
+    if var in nest.reduced:
+        cycles += 12 * lanes / size(nest.reduced)
+    elif nest.output_stride(var) != 1:
+        cycles += 1.5 * lanes / size(nest.reduced)
+    return cycles * math.ceil(extent / lanes) / extent
+
+
+def _starved(nest: Nest, cpu: Cpu) -> bool:
+    """Whether the outputs are too few to share among the threads."""
+    shares = size(nest.spatial)
+    if any(stride(r.tensor, r.indices, var) == 1 for r in nest.leaf.reads for var in nest.spatial):
+        shares //= 4 * lanes_for(cpu, nest.leaf)
+    return shares < cpu.threads
+
+
+def _split_across_threads(schedule: Schedule, cpu: Cpu, nest: Nest) -> str:
+    longest = max(nest.reduced, key=lambda var: size([var]))
+    parts = cpu.threads * schedule.choose("parts_a_thread", [2, 1, 8])
+    chunk = math.ceil(size([longest]) / parts)
+    part, rest = schedule.split(longest.name, -(-chunk // 64) * 64 if chunk > 64 else chunk)
+    schedule.reorder(part, *(rest if loop.var is longest else loop.name for loop in nest.loops))
+    return schedule.factor_reduction(nest.name, [part])
+
+
+def _widths(extent: int, lanes: int, most: int) -> list[int]:
+    """Vector widths for a loop, in elements: the widest that leaves no longer a tail first."""
+    if extent < lanes:
+        return [1 << (extent - 1).bit_length()]
+    widths = [width for n in (8, 4, 2, 1) if n <= most and (width := n * lanes) <= min(64, max(extent, lanes))]
+    return sorted(widths, key=lambda width: -extent % width > max(-extent % lanes, extent / 16))
+
+
+def _share(schedule: Schedule, outer: Sequence[str], chunks: str, threads: int) -> str:
+    """Run the outer loops on all threads, with a part of `chunks` if they are too short. Returns the rest of it."""
+    if threads:
+        counts = [size([schedule.counter(loop)]) for loop in (*outer, chunks)]
+        if (wanted := math.ceil(8 * threads / math.prod(counts[:-1]))) > 1:
+            part, chunks = schedule.split(chunks, math.ceil(counts[-1] / wanted))
+            outer = [*outer, part]
+        for loop in outer:
+            schedule.bind(loop, "parallel")
+    return chunks
+
+
+def _map(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) -> None:
+    outer = [var.name for var in nest.spatial if var is not lane]
+    widths = _widths(size([lane]), lanes, most=2)
+    chunks, vector = schedule.split(lane.name, schedule.choose("width", widths) if threads else widths[0])
+    if nest.ordered and not outer:
+        outer, chunks = [chunks], ""
+    schedule.reorder(*outer, *names(nest.ordered), *filter(None, [chunks]), vector)
+    schedule.bind(vector, "vector")
+    if nest.ordered:
+        _share(schedule, outer[:-1], outer[-1], threads)
+    else:
+        chunks = _share(schedule, outer, chunks, threads)
+    if chunks:
+        schedule.peel(chunks)
+
+
+def _transposed(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) -> bool:
+    """Where an operand is contiguous along another loop, load square blocks of it and turn them in registers."""
+    turned: dict[Var, list[Read]] = {}
+    for access in nest.leaf.reads:
+        if stride(access.tensor, access.indices, lane) > 2 and not access.children:
+            for var in nest.spatial:
+                if stride(access.tensor, access.indices, var) == 1 and 2 * size([var]) > lanes:
+                    turned.setdefault(var, []).append(access)
+    if not turned or nest.ordered or 2 * size([lane]) <= lanes or nest.output_stride(lane) != 1:
+        return False
+    cross, accesses = next(iter(turned.items()))
+    if len(accesses) > 2 or len({access.tensor for access in nest.leaf.reads}) < len(nest.leaf.reads):
+        return False
+    outer = [var.name for var in nest.spatial if var not in (lane, cross)]
+    # Blocks as large as a cache line each way are read and written once.
+    line = schedule.choose("block", [2, 4, 1, 8]) if threads else 2
+    down, *rows = schedule.split(cross.name, min(line, math.ceil(size([cross]) / lanes)), lanes)
+    across, *columns = schedule.split(lane.name, min(line, math.ceil(size([lane]) / lanes)), lanes)
+    schedule.reorder(*outer, down, across, rows[0], columns[0], rows[1], columns[1])
+    bind_tile(schedule, rows[1:], columns[1])
+    for access in accesses:
+        block = schedule.stage_in(nest.name, access.tensor.name, columns[0], "register", [columns[1], rows[1]])
+        *_, each_row, row = schedule.loops(block)
+        bind_tile(schedule, [each_row], row)
+    schedule.peel(rows[0])
+    schedule.peel(columns[0])
+    _share(schedule, [*outer, down], across, threads)
+    return True
+
+
+def _across_outputs(
+    schedule: Schedule, cpu: Cpu, nest: Nest, lane: Var, lanes: int, threads: int, epilogue: Sequence[str]
+) -> list[str]:
+    """Each lane reduces to an output of its own, in a tile of accumulators: pools, depthwise windows, column sums."""
+    others = [var for var in nest.spatial if var is not lane]
+    window = all(isinstance(var.extent, int) for var in nest.reduced) and size(nest.reduced) <= MAX_WINDOW
+    budget = cpu.vector_registers // 2 // len(nest.leaf.targets)
+    width = schedule.choose("width", _widths(size([lane]), lanes, most=2 if window and others else budget))
+    # Rows go along a loop that shares loads with its neighbours, if any does.
+    down = max(reversed(others), key=lambda var: _shared_loads(nest, var), default=None)
+    tallest = max(1, min(budget * lanes // max(width, lanes), 160 // size(nest.reduced) if window else 4))
+    height = size([down]) if down else 1
+    height = schedule.choose("rows", [balanced(height, rows) for rows in (tallest, tallest // 2, tallest * 3 // 2)])
+    chunks, vector = schedule.split(lane.name, width)
+    tiles, row = schedule.split(down.name, height) if down else unit_loop(schedule, chunks)[::-1]
+    outer = [var.name for var in others if var is not down]
+    order = [*outer, tiles, chunks] if down else [tiles]
+    schedule.reorder(*order, *names(nest.reduced), row, vector)
+    bind_tile(schedule, [*(names(nest.reduced) if window else ()), row], vector)
+    if down:
+        schedule.peel(tiles)
+    at = _share(schedule, order[:-1], order[-1], threads)
+    schedule.peel(at)
+    for access in nest.leaf.reads:
+        if is_constant(schedule, access.tensor) and stride(access.tensor, access.indices, lane) > 1:
+            with schedule.attempt():
+                pack(schedule, nest.name, access.tensor.name, None, schedule.loops(nest.name))
+    schedule.stage_out(nest.name, at, "register")
+    return take_epilogue(schedule, epilogue, at)
+
+
+def _shared_loads(nest: Nest, var: Var) -> int:
+    slides = any(var in i.variables and i.variables & nest.leaf.reduced for r in nest.leaf.reads for i in r.indices)
+    return 2 * slides + any(var not in access.variables for access in nest.leaf.reads)
+
+
+def _along_reduction(
+    schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int, epilogue: Sequence[str]
+) -> list[str]:
+    """Each lane keeps a partial result, and they are folded at the end: row sums, and dot products."""
+    depth = [var.name for var in nest.reduced if var is not lane]
+    shares = bool(nest.spatial) and _shared_loads(nest, nest.spatial[-1]) > 0
+    widths = _widths(typical(lane.extent) or 1, lanes, most=2 if shares else 4)
+    chunks, vector = schedule.split(lane.name, schedule.choose("width", widths) if threads else widths[0])
+    if nest.spatial:
+        *outer, down = names(nest.spatial)
+        heights = [balanced(size(nest.spatial[-1:]), rows) for rows in ((4, 2, 6, 1) if shares else (2, 1, 4))]
+        tiles, row = schedule.split(down, schedule.choose("rows", heights))
+        rows = [row]
+    else:
+        outer, rows = [], []
+        tiles, chunks = unit_loop(schedule, chunks)
+    schedule.reorder(*outer, tiles, *depth, chunks, *rows, vector)
+    bind_tile(schedule, rows, vector)
+    at = _share(schedule, outer, tiles, threads)
+    schedule.peel(at)
+    schedule.peel(chunks)
+    schedule.stage_out(nest.name, at, "register")
+    folding = schedule.factor_reduction(nest.name, [vector], at, "register")
+    schedule.bind(schedule.loops(folding)[-1], "vector")
+    return take_epilogue(schedule, epilogue, at)

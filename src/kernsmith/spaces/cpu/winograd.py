@@ -1,0 +1,127 @@
+"""The space of a convolution after Winograd's rewrite: transforms fused around the products, block by block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kernsmith.ir.expr import reads
+from kernsmith.ir.index import Var
+from kernsmith.schedule import Schedule
+from kernsmith.schedule.winograd import POINTS, TAPS, window_of
+from kernsmith.spaces.cpu.contraction import inner_contraction
+from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_for, tiles_by_speed
+from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.groups import take_epilogue
+from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
+from kernsmith.targets.hardware import Cpu
+
+BYTES_PER_CYCLE = 6  # What one core draws from memory.
+TRANSFORM_CYCLES = 3  # For each vector of a transformed tile, in or out.
+
+
+def algorithms(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[int]:
+    """The tile sizes of Winograd's rewrite that are worth trying, and 0 for none, fastest first."""
+    window = window_of(nest.leaf.as_stage(nest.loops))
+    if window is None or not all(is_constant(schedule, access.tensor) for access in reads(window.kernel)):
+        return [0]
+    lanes = lanes_for(cpu, nest.leaf)
+    channels, features = size(window.channels), size(window.features)
+    if min(channels, features) < lanes:
+        return [0]
+
+    def cycles(tile: int) -> float:
+        tiles = size(window.batch) * math.prod(math.ceil(size([axis]) / max(tile, 1)) for axis, _ in window.slides)
+        products = (tile + TAPS - 1) ** 2 if tile else TAPS**2
+        multiplying = products * channels * tiles_by_speed(cpu, lanes, tiles, features)[0].cycles(tiles, features)
+        # The transformed weights are larger, and with few tiles it is they that take the time.
+        loading = products * channels * features * 4 / BYTES_PER_CYCLE
+        transforming = products * tiles * (channels + features) / lanes * TRANSFORM_CYCLES if tile else 0
+        return math.hypot(multiplying, loading) + transforming
+
+    ranked = sorted([0, *POINTS], key=cycles)
+    return [tile for tile in ranked if cycles(tile) < 2 * cycles(ranked[0])]
+
+
+def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue: Sequence[str]) -> None:
+    nest = Nest.of(schedule, stage)
+    lanes = lanes_for(cpu, nest.leaf)
+    window = window_of(nest.leaf.as_stage(nest.loops))
+    assert window is not None
+    planar_output = nest.output_stride(window.features[-1]) != 1
+    for access in reads(window.image):
+        # The transforms run in vectors of channels.
+        channel = next((n for n, index in enumerate(access.indices) if window.channels[-1] in index.variables), None)
+        if channel is not None and stride(access.tensor, access.indices, window.channels[-1]) != 1:
+            copy = schedule.stage_in(stage, access.tensor.name, None)
+            schedule.set_layout(copy, sorted(range(len(access.indices)), key=lambda axis: axis == channel))
+            vectorise(schedule, cpu, copy)
+
+    *_, input_rows, inputs, product, output_rows, outputs = schedule.rewrite(stage, f"winograd{tile_size}")
+    tiles, _, _, features = (size([var]) for var in _axes(schedule, product))
+    channels = size(window.channels)
+    tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, tiles, features))
+    row_tiles, column_tiles = math.ceil(tiles / tile.rows), math.ceil(features / tile.columns)
+
+    # A block of transformed inputs stays in cache while all the weights stream past it.
+    points = (tile_size + TAPS - 1) ** 2
+    fits = cpu.l2_bytes // 2 // (points * channels * 4 * tile.rows)
+    few = row_tiles < 2 * cpu.threads or points * channels * features * 4 > cpu.l3_bytes // 8
+    fused = schedule.choose("fused_input", [not few, few])
+    heights = [max(fits, 2), 2 * max(fits, 2), max(fits // 2, 1)] if fused else [8, 16, 4]
+    height = schedule.choose("row_tiles", [balanced(row_tiles, n, cpu.threads if fused else 1) for n in heights])
+    fits = max(cpu.l2_bytes // 8 // (points * height * tile.rows * tile.columns * 4), 1)
+    shares = 1 if fused else cpu.threads
+    width = schedule.choose("column_tiles", [balanced(column_tiles, n, shares) for n in (fits, 2 * fits, 1, 4 * fits)])
+
+    t, p, q, k = _loops(schedule, outputs)
+    row_blocks, each_tile = schedule.split(t, height * tile.rows)
+    column_blocks, vectors, lane = schedule.split(k, width * tile.vectors, lanes)
+    schedule.reorder(row_blocks, column_blocks, each_tile, vectors, p, q, lane)
+    for loop in [row_blocks] if fused else [row_blocks, column_blocks]:
+        schedule.bind(loop, "parallel")
+    _transform(schedule, output_rows, vectors, [p, q], lane)
+    schedule.compute_at(product, column_blocks)
+    if fused:
+        schedule.compute_at(inputs, row_blocks)
+
+    t, a, b, c = _loops(schedule, inputs)
+    chunks, lane = schedule.split(c, lanes)
+    schedule.reorder(t, chunks, a, b, lane)
+    _transform(schedule, input_rows, chunks, [a, b], lane)
+    if not fused:
+        schedule.bind(t, "parallel")
+    # Rows of a power of two in length would all fall into the same few sets of the cache.
+    schedule.set_layout(inputs, [1, 2, 0, 3], padding=16)
+
+    nest = Nest.of(schedule, product, column_blocks)
+    sides = max(nest.sides(), key=lambda sides: is_constant(schedule, sides.right[0].tensor))
+    inner_contraction(schedule, cpu, nest, sides, tile, column_blocks)
+    if planar_output and schedule.choose("separate_output", [True, False]):
+        late = [stage, *epilogue]
+        with schedule.attempt():
+            schedule.inline(stage)
+            late = list(epilogue)
+    else:
+        late = take_epilogue(schedule, [stage, *epilogue], vectors)
+    for name in late:
+        vectorise(schedule, cpu, name)
+
+
+def _axes(schedule: Schedule, stage: str) -> list[Var]:
+    return [index.var or Var("unit", 1) for index in schedule.stage(stage).indices]
+
+
+def _loops(schedule: Schedule, stage: str) -> list[str]:
+    """The loops of a transform over tiles, rows, columns and channels. A single tile gets a loop too."""
+    tiles, first, *rest = [index.var.name if index.var else "" for index in schedule.stage(stage).indices]
+    return [tiles, first, *rest] if tiles else [*unit_loop(schedule, first), *rest]
+
+
+def _transform(schedule: Schedule, first_half: str, at: str, unrolled: Sequence[str], lane: str) -> None:
+    """Unroll both halves of a transform over one vector of channels, so that its tables fold into the code."""
+    bind_tile(schedule, unrolled, lane)
+    schedule.peel(at)
+    schedule.compute_at(first_half, at, "register")
+    *_, column, row, lane = schedule.loops(first_half)
+    bind_tile(schedule, [column, row], lane)

@@ -1,0 +1,61 @@
+"""A space that applies primitives at random, keeping those that are legal."""
+
+import numpy as np
+
+from kernsmith.ir.program import Loop
+from kernsmith.lower import lower
+
+
+def random_space(seed, steps=14, bindings=("parallel", "vector", "unrolled")):
+    random = np.random.default_rng(seed)
+
+    def pick(options):
+        return options[random.integers(len(options))]
+
+    def shuffled(items):
+        return [items[n] for n in random.permutation(len(items))]
+
+    def step(schedule):
+        stage = pick(schedule.stages)
+        leaf, loops = schedule.stage(stage), schedule.loops(stage)
+        every_loop = [name for name, (node, _) in schedule.program.places.items() if isinstance(node, Loop)]
+        if not loops:
+            return schedule.inline(stage)
+        depth = int(random.integers(len(loops)))
+        loop, at, memory = loops[depth], pick([None, loops[depth]]), pick(["shared", "register"])
+        inside = loops[depth + 1 :] if at else loops
+        operand = int(random.integers(max(len(leaf.reads), 1)))
+        used = {var.name for var in leaf.reads[operand].variables} if leaf.reads else set()
+        by = shuffled([name for name in inside if name in used])
+        return pick(
+            [
+                lambda: schedule.split(loop, *(pick([1, 2, 3, 4, 5, 8]) for _ in range(pick([1, 1, 2])))),
+                lambda: schedule.split(loops[-1], pick([3, 4, 8])),
+                lambda: schedule.fuse(*loops[depth : depth + 2]),
+                lambda: schedule.reorder(*shuffled(loops[depth:])),
+                lambda: schedule.peel(loop),
+                lambda: schedule.pad(stage, loop),
+                lambda: schedule.bind(loop, pick(bindings)),
+                lambda: schedule.bind(loops[-1], "vector"),
+                lambda: schedule.inline(stage),
+                lambda: schedule.compute_at(stage, pick(every_loop), memory),
+                lambda: schedule.consume_at(stage, pick(every_loop)),
+                lambda: schedule.stage_in(stage, operand, at, memory if at else None, pick([None, by])),
+                lambda: schedule.stage_out(stage, at, memory if at else None),
+                lambda: schedule.factor_reduction(stage, [pick(loops)], at, memory if at else None),
+                lambda: schedule.set_layout(stage, shuffled(list(range(len(leaf.indices)))), pick([0, 3])),
+                lambda: schedule.stream_reduction(stage, pick([2, 5, 8])),
+                lambda: schedule.rewrite(stage, pick(["winograd2", "winograd4"])),
+            ]
+        )()
+
+    def space(schedule):
+        for _ in range(8 * steps):
+            if not schedule.stages or len(schedule.trace.steps) >= steps:
+                return
+            with schedule.attempt():
+                step(schedule)
+                # Some rules, such as where a vector loop may stand, are the lowering's to enforce.
+                lower(schedule.program, schedule.target.hardware)
+
+    return space
