@@ -16,23 +16,23 @@ from kernsmith.ir.errors import Error
 from kernsmith.lang import Module, Tensor, Value
 
 # Input channels, image size, output channels, kernel size and stride of layers 1 to 15.
-YOLO_LAYERS = (
-    (3, 448, 64, 7, 2),
-    (64, 112, 192, 3, 1),
-    (192, 56, 128, 1, 1),
-    (128, 56, 256, 3, 1),
-    (256, 56, 256, 1, 1),
-    (256, 56, 512, 3, 1),
-    (512, 28, 256, 1, 1),
-    (256, 28, 512, 3, 1),
-    (512, 28, 512, 1, 1),
-    (512, 28, 1024, 3, 1),
-    (1024, 14, 512, 1, 1),
-    (512, 14, 1024, 3, 1),
-    (1024, 14, 1024, 3, 1),
-    (1024, 14, 1024, 3, 2),
-    (1024, 7, 1024, 3, 1),
-)
+YOLO_LAYERS = {
+    1: (3, 448, 64, 7, 2),
+    2: (64, 112, 192, 3, 1),
+    3: (192, 56, 128, 1, 1),
+    4: (128, 56, 256, 3, 1),
+    5: (256, 56, 256, 1, 1),
+    6: (256, 56, 512, 3, 1),
+    7: (512, 28, 256, 1, 1),
+    8: (256, 28, 512, 3, 1),
+    9: (512, 28, 512, 1, 1),
+    10: (512, 28, 1024, 3, 1),
+    11: (1024, 14, 512, 1, 1),
+    12: (512, 14, 1024, 3, 1),
+    13: (1024, 14, 1024, 3, 1),
+    14: (1024, 14, 1024, 3, 2),
+    15: (1024, 7, 1024, 3, 1),
+}
 
 
 class _Maker:
@@ -56,7 +56,7 @@ class _Maker:
 
 
 def _yolo(layer: int, make: _Maker) -> Tensor:
-    channels, size, outputs, kernel, stride = YOLO_LAYERS[layer - 1]
+    channels, size, outputs, kernel, stride = YOLO_LAYERS[layer]
     last = make.dtype.is_half
     x = make.input(1, size, size, channels) if last else make.input(1, channels, size, size)
     weight = make.weight(outputs, channels, kernel, kernel, terms=channels * kernel**2)

@@ -57,11 +57,16 @@ class Buffer:
             self.contents, self.is_input = self.declared, True
         return self.contents
 
+    @property
+    def uniform(self) -> Const | None:
+        """The value of every element, if they all have the same."""
+        match self.contents and self.contents.node:
+            case Stage(values=(Const() as value,), reducer=None):
+                return value
+        return None
+
     def element(self, place: Sequence[Value]) -> Expr:
-        match self.current().node:
-            case Stage(values=(Const() as uniform,), reducer=None):
-                return uniform
-        return self.current()[place].expr
+        return self.uniform or self.current()[place].expr
 
     def untouched(self, place: Sequence[Value]) -> Expr:
         """What remains where a store does not reach."""

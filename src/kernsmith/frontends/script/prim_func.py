@@ -18,6 +18,7 @@ from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Expr, substituted
 from kernsmith.ir.index import Index, Var
+from kernsmith.ir.size import product
 from kernsmith.lang import Value
 from kernsmith.lang.bounds import assuming, check
 
@@ -189,21 +190,16 @@ class Body:
             return
         values = tuple(value.expr for value in run.values.values())
         update = Update(run.targets, tuple(nest.bindings), run.indices, values, initial, ())
-        fresh = all(target.contents is None for target in run.targets) and not has_operands(
-            *(initial if nest.init else values)
-        )
-        bindings: Mapping[Var, Index] = {}
+        fresh = all(target.contents is None for target in run.targets)
+        fresh &= not has_operands(*(initial if nest.init else values))
         repeating = {var for axis in update.repeated for var in nest.bindings[axis].variables}
-        if not _stands_for_its_loops(update, nest, fresh):
+        bindings: Mapping[Var, Index] = {}
+        if _follows_its_init(update, nest, repeating) and _stands_for_its_loops(update, nest, repeating, fresh=True):
+            fresh = True
+            run.targets[0].accesses.clear()
+        elif not _stands_for_its_loops(update, nest, repeating, fresh):
             bindings = nest.bindings
-            update = Update(
-                run.targets,
-                nest.loops,
-                tuple(index.substituted(bindings) for index in run.indices),
-                tuple(substituted(value, bindings) for value in values),
-                tuple(substituted(value, bindings) for value in initial),
-                nest.conditions,
-            )
+            update = _over_loops(update, nest)
             repeating = set(update.repeated) if is_invertible(update.indices) else set(nest.loops)
         marked = {var for index in nest.reduced for var in index.substituted(bindings).variables}
         if nest.init and marked != {axis for axis in update.repeated if axis.extent != 0}:
@@ -231,8 +227,41 @@ class Body:
             buffer.accesses.append(access)
 
 
-def _stands_for_its_loops(update: Update, nest: _Nest, fresh: bool) -> bool:
-    """Whether running once over the block's axes does what its loops do."""
+def _over_loops(update: Update, nest: _Nest) -> Update:
+    indices = tuple(index.substituted(nest.bindings) for index in update.indices)
+    values, initial = (tuple(substituted(v, nest.bindings) for v in part) for part in (update.values, update.initial))
+    return Update(update.targets, nest.loops, indices, values, initial, nest.conditions)
+
+
+def _follows_its_init(update: Update, nest: _Nest, repeating: set[Var]) -> bool:
+    """Whether this is a reduction whose T.init was moved to a block before it, which fills the same tile."""
+    target = update.targets[0]
+    if not nest.reduced or len(update.targets) > 1 or len(target.accesses) != 1 or target.uniform is None:
+        return False
+    (init,) = target.accesses
+    shared = set(init.loops).intersection(nest.loops)
+    indices = [index.substituted(nest.bindings) for index in update.indices]
+    filled = _tile(init.indices, shared, set(init.loops))
+    if not init.is_store or filled is None or shared & repeating:
+        return False
+    return filled == _tile(indices, shared, set(nest.loops) - repeating)
+
+
+def _tile(indices: Sequence[Index], outer: set[Var], loops: set[Var]) -> list[tuple[Index, Any]] | None:
+    """The corner and the bounds of a box, if the loops inside `outer` reach each of its elements once."""
+    parts = [index.separated(outer) for index in indices]
+    inner = [own for own, _ in parts]
+    volume = product(own.bounds[1] - own.bounds[0] + 1 for own in inner)
+    if not is_invertible(inner) or volume != product(loop.extent for loop in loops - outer):
+        return None
+    return [(corner, own.bounds) for own, corner in parts]
+
+
+def _stands_for_its_loops(update: Update, nest: _Nest, repeating: set[Var], fresh: bool) -> bool:
+    """Whether running once over the block's axes does what its loops do.
+
+    The `repeating` loops store to one element again and again. A `fresh` update gives elements their first values.
+    """
     used = [value.variables for value in update.values + update.initial] + [index.variables for index in update.indices]
     if not nest.bindings or not nest.bindings.keys() >= frozenset().union(*used):
         return False
@@ -241,7 +270,6 @@ def _stands_for_its_loops(update: Update, nest: _Nest, fresh: bool) -> bool:
     if not uneven:
         return True
     # A producer placed inside its consumer's loops computes some elements twice, and skips those that nobody reads.
-    repeating = {var for axis in update.repeated for var in nest.bindings[axis].variables}
     first = next(loop for loop in nest.loops if loop in uneven | repeating)
     private = not any(target.is_parameter for target in update.targets)
     return fresh and private and first in uneven and uneven.isdisjoint(repeating) and is_invertible(update.indices)
