@@ -8,9 +8,10 @@ from functools import reduce
 from itertools import pairwise
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Apply, Const, Expr, Memory, Op, apply, cast, factors, holds, made_safe, select
+from kernsmith.ir.expr import Apply, Const, Expr, Memory, Op, Read, apply, cast, factors, holds, made_safe, select
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Substitution, Var, flattened, unflattened
+from kernsmith.ir.inverse import inverted
 from kernsmith.ir.program import Binding, Leaf, Loop, Program, Tree, leaves, mapped, rewrapped
 from kernsmith.ir.size import ceil_div, product
 from kernsmith.schedule.tree import Names, find_leaf, find_loop, read_in, replaced
@@ -29,7 +30,12 @@ def split(program: Program, name: str, *factors: int) -> Program:
     names = Names(program)
     parts = [Var(names.fresh(f"{name}_{level}"), extent) for level, extent in enumerate(extents)]
     position = flattened([part.index for part in parts], extents)
-    body = _recounted(loop.body, {loop.var: position}, [part for part in parts if part.extent != 1], Guard.inside([position], [loop.var.extent]))
+    body = _recounted(
+        loop.body,
+        {loop.var: position},
+        [part for part in parts if part.extent != 1],
+        Guard.inside([position], [loop.var.extent]),
+    )
     return replaced(program, name, *rewrapped([Loop(part, (), ordered=loop.ordered) for part in parts], *body))
 
 
@@ -98,12 +104,16 @@ def pad(program: Program, stage: str, *names: str) -> Program:
 
     Extra elements need room in a staged tensor. Extra terms are for sums of products, whose factors become zero.
     """
-    leaf, _ = find_leaf(program, stage)
+    leaf, path = find_leaf(program, stage)
     kept, dropped = leaf.guard.separated({find_loop(program, name)[0].var for name in names})
     elements, terms = dropped.separated(leaf.reduced)
     target, values = leaf.targets[0], leaf.values
-    if not elements.always and (target.memory is Memory.GLOBAL or not Guard.inside(leaf.indices, target.shape).always):
-        raise ScheduleError(f"cannot pad {stage}: {target.name} has no room for the tail; use stage_out first")
+    if not elements.always:
+        apart = inverted(leaf.indices, list(Read(target, leaf.indices).variables), leaf.indices) is not None
+        if target.memory is Memory.GLOBAL or not apart or not Guard.inside(leaf.indices, target.shape).always:
+            raise ScheduleError(f"cannot pad {stage}: {target.name} has no room for the tail; use stage_out first")
+        if any(loop.ordered and loop.var in elements.variables for loop in path):
+            raise ScheduleError(f"cannot pad {stage}: extra steps of a loop that runs in order would change its state")
     if not terms.always:
         if leaf.reducer is None or leaf.reducer.op is not Op.ADD:
             raise ScheduleError(f"cannot pad the reduction of {stage}: it is not a sum")

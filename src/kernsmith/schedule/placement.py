@@ -48,8 +48,8 @@ def inline(program: Program, stage: str) -> Program:
     leaf, path = find_leaf(program, stage)
     own_nest(leaf, path)
     _require_inner(program, leaf, "inline")
-    if leaf.reducer is not None:
-        raise ScheduleError(f"cannot inline {stage}: it is a reduction; use compute_at")
+    if leaf.reducer is not None or len(leaf.targets) > 1:
+        raise ScheduleError(f"cannot inline {stage}: it is a reduction, or makes several tensors; use compute_at")
     definition = leaf.as_stage(())
 
     def expanded(access: Read) -> Expr:
@@ -162,7 +162,11 @@ def consume_at(program: Program, stage: str, at: str) -> Program:
 
     solution, valid = solved
     hole = Read(Tensor("", (), access.dtype), ())
-    value = Read(access.tensor, producer.indices) if producer.reducer else producer.values[0]
+    value = (
+        Read(access.tensor, producer.indices)
+        if producer.reducer
+        else producer.values[producer.targets.index(access.tensor)]
+    )
     moved = leaf.rewritten(replacing_reads(lambda r: hole if r == access else r)).substituted(solution)
     moved = moved.rewritten(replacing_reads(lambda r: value if r == hole else r))
     moved = replace(moved, guard=producer.guard.separated(producer.reduced)[0] & moved.guard & valid)
@@ -174,7 +178,7 @@ def consume_at(program: Program, stage: str, at: str) -> Program:
     program = _operands_first(program, moved, outer[len(shared)].name if len(outer) > len(shared) else at)
     child = inner[0] if inner else producer
     program = replaced(program, child.name, child, *rewrapped(copies, moved))
-    if access.tensor in program.outputs or readers(program, producer.targets):
+    if not set(producer.targets).isdisjoint(program.outputs) or readers(program, producer.targets):
         return program
     return replaced(program, producer.name)
 
