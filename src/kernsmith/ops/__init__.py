@@ -15,7 +15,7 @@ from kernsmith.ops.activations import (
 )
 from kernsmith.ops.arguments import broadcast_shapes
 from kernsmith.ops.attention import attention, rotary_embedding
-from kernsmith.ops.convolution import conv, conv_transpose
+from kernsmith.ops.convolution import conv, conv_transpose, deform_conv, fold
 from kernsmith.ops.creation import arange, eye, from_sizes, full
 from kernsmith.ops.elementwise import (
     abs,
@@ -77,6 +77,7 @@ from kernsmith.ops.elementwise import (
     trunc_divide,
     where,
 )
+from kernsmith.ops.fourier import dft, stft
 from kernsmith.ops.indexing import (
     gather_nd,
     one_hot,
@@ -175,8 +176,10 @@ __all__ = [
     "cosh",
     "cumprod",
     "cumsum",
+    "deform_conv",
     "depth_to_space",
     "dequantize",
+    "dft",
     "divide",
     "einsum",
     "elementwise",
@@ -191,6 +194,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "fmod",
+    "fold",
     "from_sizes",
     "full",
     "gather_nd",
@@ -270,6 +274,7 @@ __all__ = [
     "square",
     "squeeze",
     "stack",
+    "stft",
     "subtract",
     "sum",
     "take",

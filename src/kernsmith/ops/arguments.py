@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from kernsmith.ir.errors import Error
-from kernsmith.ir.expr import Const, IndexValue
+from kernsmith.ir.expr import Apply, Const, IndexValue, Op, Read
 from kernsmith.ir.size import Extent
 from kernsmith.ir.stage import Stage
 from kernsmith.lang import Scalar, Tensor, Value
@@ -98,7 +98,17 @@ def element(operand: Operand, indices: Sequence[Scalar]) -> Value:
         return value
     assert isinstance(operand, Tensor)
     own = indices[len(indices) - operand.ndim :]
-    return operand[[0 if extent == 1 else index for index, extent in zip(own, operand.shape, strict=True)]]
+    value = operand[[0 if extent == 1 else index for index, extent in zip(own, operand.shape, strict=True)]]
+    return _unrounded(value, operand) if operand.dtype.is_half else value
+
+
+def _unrounded(value: Value, tensor: Tensor) -> Value:
+    """The total of a reduction as it was accumulated. A softmax that a model spells out in a half type needs it."""
+    match value.expr, tensor.node:
+        case Read() as access, Stage(values=(Apply(Op.CAST, (Read(Tensor(node=Stage() as source)),)),)) as stage:
+            if source.reducer is not None and len(source.operands) == 1 and access.guard.always and not tensor.scans:
+                return Value(stage.value_at(access).children[0], value.claims, tensor.dtype)
+    return value
 
 
 def widened(value: Value) -> Value:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernsmith import lang
-from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.size import Extent, ceil_div
+from kernsmith.ir.size import Extent, ceil_div, product
 from kernsmith.lang import Tensor, Value
 from kernsmith.ops.arguments import Shape, per_axis, rank_of, widened
 from kernsmith.ops.products import contraction, finished, result_type, times
-from kernsmith.ops.views import reshape
+from kernsmith.ops.sampling import sampled
+from kernsmith.ops.views import flat_position, inside, reshape
 from kernsmith.ops.windows import Padding, PerAxis, Window, explicit_padding, join_channels, split_channels
 
 
@@ -109,16 +109,77 @@ def conv_transpose(
     return finished(sums, _per_channel(bias, groups * width, rank, channels_last, name), result, name)
 
 
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    name: str = "deform_conv",
+) -> Tensor:
+    """`conv`, with each tap moved by `offsets` (N, offset groups * taps * rank, *result) and scaled by `mask`."""
+    batch, channels, space = _checked(x, weight, groups, False, name)
+    window = Window.over(space, weight.shape[2:], stride, padding, dilation)
+    rank, count = len(space), product(window.sizes)
+    shared = channels * count * rank // offsets.shape[1]  # The channels that move together.
+
+    def sample(item: Value, channel: Value, *at: Value) -> Value:
+        taps, places = at[:rank], at[rank:]
+        row = channel // shared * count + flat_position(taps, window.sizes)
+        moves = [widened(offsets[(item, row * rank + axis, *places)]) for axis in range(rank)]
+        points = [position + move for position, move in zip(window.positions(places, taps), moves, strict=True)]
+        value = sampled(x, (item, channel), points, "linear", None)
+        return value if mask is None else value * mask[(item, row, *places)]
+
+    samples = lang.compute((batch, channels, *window.sizes, *window.counts), sample, f"{name}.samples", x.dtype)
+    columns = reshape(samples, (batch, channels * count, *window.counts), name=name)
+    return conv(columns, reshape(weight, (weight.shape[0], -1, *[1] * rank), name=name), bias, groups=groups, name=name)
+
+
+def fold(
+    columns: Tensor,
+    space: Shape,
+    size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    *,
+    name: str = "fold",
+) -> Tensor:
+    """Windows (N, C * taps, places) added up into an image (N, C, *space), as in PyTorch."""
+    window = Window.over(space, per_axis(size, len(space), "the size of a window"), stride, padding, dilation)
+    batch, rows = columns.shape[: rank_of(columns, name, 3) - 1]
+    channels = rows // product(window.sizes)
+    windows = reshape(columns, (batch, channels, *window.sizes, *window.counts), name=name)
+
+    def total(item: Value, channel: Value, *at: Value) -> Value:
+        taps = window.taps()
+        starts = [i - first for i, first in zip(at, window.positions([Value.of(0)] * len(at), taps), strict=True)]
+        places = [start // step for start, step in zip(starts, window.strides, strict=True)]
+        return lang.sum(
+            lang.where(_multiples(starts, window.strides), windows.get((item, channel, *taps, *places)), 0), taps
+        )
+
+    return lang.compute((batch, channels, *space), total, name)
+
+
+def _multiples(positions: Sequence[Value], steps: Sequence[int]) -> Value:
+    return inside([position % step for position, step in zip(positions, steps, strict=True)], [1] * len(steps))
+
+
 def _dilated(weight: Tensor, dilations: Sequence[int], name: str) -> Tensor:
     """The weights with zeros between their taps."""
     if set(dilations) == {1}:
         return weight
 
     def spread(c: Value, output: Value, *at: Value) -> Value:
-        on_tap = lang.const(True, DType.BOOL)
-        for position, gap in zip(at, dilations, strict=True):
-            on_tap = on_tap & (position % gap == 0)
-        return lang.where(on_tap, weight[(c, output, *(p // gap for p, gap in zip(at, dilations, strict=True)))], 0)
+        taps = [position // gap for position, gap in zip(at, dilations, strict=True)]
+        return lang.where(_multiples(at, dilations), weight[(c, output, *taps)], 0)
 
     spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
     return lang.compute((*weight.shape[:2], *spans), spread, f"{name}.weight")

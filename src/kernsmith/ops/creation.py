@@ -36,17 +36,25 @@ def arange(
         raise Error("the step of a range cannot be zero")
     if isinstance(start, int | Size) and isinstance(stop, int | Size) and isinstance(stride, int):
         count = ceil_div(stop - start, stride) if stride > 0 else ceil_div(start - stop, -stride)
-        return lang.compute((count if greatest(count) > 0 else 0,), lambda i: i * stride + start, name, dtype)
-    if isinstance(start, Size) or isinstance(stop, Size) or isinstance(stride, Size):
+        position_type = DType.INT64
+    elif isinstance(start, Size) or isinstance(stop, Size) or isinstance(stride, Size):
         raise Error(f"a range from {start} to {stop} by {step} has run-time sizes, so all three must be whole numbers")
-    count = max(math.ceil((stop - start) / stride), 0)
-    return lang.compute((count,), lambda i: i.astype(DType.of(dtype).arithmetic) * stride + start, name, dtype)
+    else:
+        count, position_type = math.ceil((stop - start) / stride), DType.of(dtype).arithmetic
+
+    def value(i: Value) -> Value:
+        return i.astype(position_type) * stride + start
+
+    return lang.compute((count if greatest(count) > 0 else 0,), value, name, dtype)
 
 
 def eye(
     rows: Extent, columns: Extent | None = None, diagonal: int = 0, dtype: Any = "float32", *, name: str = "eye"
 ) -> Tensor:
-    return lang.compute((rows, rows if columns is None else columns), lambda i, j: j - i == diagonal, name, dtype)
+    def on_diagonal(i: Value, j: Value) -> Value:
+        return j - i == diagonal
+
+    return lang.compute((rows, rows if columns is None else columns), on_diagonal, name, dtype)
 
 
 def from_sizes(sizes: Shape, *, name: str = "shape") -> Tensor:

@@ -10,7 +10,7 @@ from kernsmith.ir.size import Extent, ceil_div, greatest, product
 from kernsmith.lang import ReduceAxis, Scalar, Tensor, Value
 from kernsmith.ops.arguments import Shape, element, fixed, per_axis, rank_of
 from kernsmith.ops.reductions import best_entry, p_norm
-from kernsmith.ops.views import inside
+from kernsmith.ops.views import flat_position, inside
 from kernsmith.ops.windows import Padding, PerAxis, Window, join_channels, split_channels
 
 
@@ -76,9 +76,7 @@ def max_pool_positions(
     pool = _Pool(x, size, stride, padding, dilation, ceil_mode, channels_last)
 
     def fold(at: list[Value], taps: list[ReduceAxis], _: Sequence[Value]) -> Value:
-        position = Value.of(0)
-        for index, extent in zip(split_channels(at, channels_last)[2], pool.space, strict=True):
-            position = position * extent + index
+        position = flat_position(split_channels(at, channels_last)[2], pool.space)
         return best_entry((x.get(at), lang.where(inside(at, x.shape), position, -1)), taps)[1]
 
     return pool.compute(fold, name)

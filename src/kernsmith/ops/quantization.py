@@ -88,9 +88,12 @@ def unpack_bits(
         raise Error(f"{packed.shape[-1]} bytes do not hold {count} integers of {bits} bits")
 
     def unpacked(*at: Value) -> Value:
-        field = (packed[(*at[:-1], at[-1] // each)] >> (at[-1] % each * bits).astype(DType.UINT8)) & (2**bits - 1)
+        field: Value = (packed[(*at[:-1], at[-1] // each)] >> (at[-1] % each * bits).astype(DType.UINT8)) & (
+            2**bits - 1
+        )
         if not DType.of(dtype).is_signed:
             return field
-        return (field.astype(DType.INT16) ^ 2 ** (bits - 1)) - 2 ** (bits - 1)
+        sign = 1 << (bits - 1)
+        return (field.astype(DType.INT16) ^ sign) - sign
 
     return lang.compute((*packed.shape[:-1], count), unpacked, name, dtype)

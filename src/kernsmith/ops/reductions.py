@@ -103,7 +103,10 @@ def _exponentials(x: Tensor, shift: Tensor, axis: Axes, name: str) -> tuple[Tens
 
 def softmax_and_peak(x: Tensor, axis: Axes, name: str, dtype: Any) -> tuple[Tensor, Tensor]:
     peak = _peak(x, axis, name)
-    return elementwise(lambda e, total: e / total, *_exponentials(x, peak, axis, name), name=name, dtype=dtype), peak
+    terms, total = _exponentials(x, peak, axis, name)
+    # One division for each row: one for each element would cost as much as the exponential.
+    inverse = elementwise(lambda value: 1 / value, total, name=f"{name}.inverse")
+    return elementwise(lambda term, factor: term * factor, terms, inverse, name=name, dtype=dtype), peak
 
 
 def softmax(x: Tensor, axis: Axes = -1, *, name: str = "softmax") -> Tensor:

@@ -57,19 +57,19 @@ class _Stretch:
     def source(self, i: Value) -> Value:
         # The division comes last, so that a coordinate which is a whole number comes out as one.
         over, under = (_real(self.old), _real(self.new)) if self.scale is None else (_real(1), _real(self.scale))
-        length = _real(self.new) if self.scale is None else _real(self.old) * self.scale
         place, last = _real(i), _real(self.old - 1)
+        steps = _real(self.new - 1)
         if self.region is not None:
             first, end = self.region
-            return last * lang.where(length > 1, first + place * (end - first) / (length - 1), (first + end) / 2)
+            return last * lang.where(steps > 0, first + place * (end - first) / steps, (first + end) / 2)
         if self.transform == "asymmetric":
             return place * over / under
         if self.transform == "align_corners":
-            return lang.where(length > 1, place * last / (length - 1), 0)
+            return lang.where(steps > 0, place * last / steps, 0)
         centred = (place + 0.5) * over / under - 0.5
         if self.transform == "half_pixel_symmetric":
-            return centred + _real(self.old) / 2 * (1 - _real(self.new) / length)
-        return lang.where(length > 1, centred, 0) if self.transform == "pytorch_half_pixel" else centred
+            return centred + _real(self.old) / 2 * (1 - _real(self.new) * over / (_real(self.old) * under))
+        return lang.where(steps > 0, centred, 0) if self.transform == "pytorch_half_pixel" else centred
 
     def repeats(self, rounding: str) -> int | None:
         """How often the nearest mode repeats each element, if that is all it does."""

@@ -225,6 +225,14 @@ def inside(indices: Sequence[Value], shape: Shape) -> Value:
     return condition
 
 
+def flat_position(indices: Sequence[Value], shape: Shape) -> Value:
+    """The row-major position of the indices in the shape."""
+    position = Value.of(0)
+    for index, extent in zip(indices, shape, strict=True):
+        position = position * extent + index
+    return position
+
+
 def _folded(position: Value, extent: Extent, widths: tuple[Extent, Extent], mode: str) -> Scalar:
     """Where a padded axis reads. Cropping comes first, so the edge is that of what remains."""
     skipped, dropped = (-width if greatest(width) <= 0 else 0 for width in widths)

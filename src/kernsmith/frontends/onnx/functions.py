@@ -36,7 +36,7 @@ def standard_body(
     else:
         types = [_type_of(tensor).SerializeToString() for tensor in inputs]
         encoded = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)  # type: ignore[attr-defined]
-    body = onnx.FunctionProto.FromString(encoded)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(encoded)
     if not body.node:
         raise Error("ONNX defines no computation for these inputs and attributes")
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)

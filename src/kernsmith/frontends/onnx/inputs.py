@@ -89,7 +89,7 @@ def _extent(size: object, what: str) -> Extent:
 
 
 def _dims(value: onnx.ValueInfoProto) -> Sequence[onnx.TensorShapeProto.Dimension]:
-    return value.type.tensor_type.shape.dim
+    return list(value.type.tensor_type.shape.dim)
 
 
 def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:

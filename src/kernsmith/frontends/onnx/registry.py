@@ -8,7 +8,7 @@ import, and arrives as a Python number or list.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar, get_args, get_type_hints
@@ -25,6 +25,7 @@ Floats: TypeAlias = Sequence[float]
 Sizes: TypeAlias = Sequence[Extent]
 Results: TypeAlias = Sequence[Tensor | None]  # None for an output that is not supported.
 Translate = TypeVar("Translate", bound=Callable[..., Tensor | Results])
+Meaning = TypeVar("Meaning")
 MICROSOFT = "com.microsoft"
 
 
@@ -115,7 +116,7 @@ def operator(
     return register
 
 
-def option(attribute: str, value: Any, meanings: dict[Any, Any]) -> Any:
+def option(attribute: str, value: Any, meanings: Mapping[Any, Meaning]) -> Meaning:
     """What an attribute's value means, or an Error that lists the values that are supported."""
     if value not in meanings:
         raise Error(f"attribute {attribute}={value!r} is not supported, only {', '.join(map(repr, meanings))}")

@@ -45,7 +45,8 @@ def translate(
     for name, tensor in zip(names, results, strict=True):
         if tensor in scope.importer.packed_bits:
             raise Error(f"output {name!r} has a type narrower than a byte: cast it to a wider type in the model")
-    return lang.function(list(inputs.values()), dict(zip(names, results, strict=True)))
+    distinct = [f"{name}_{position}" if name in names[:position] else name for position, name in enumerate(names)]
+    return lang.function(list(inputs.values()), dict(zip(distinct, results, strict=True)))
 
 
 @dataclass
@@ -162,7 +163,7 @@ class Scope:
                 raise Error("the operator is not supported")
             unread = {name for name in attributes if translator is not None and not translator.reads(name)}
             if schema is not None and attributes:
-                types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+                types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
                 unread |= {name for name, attribute in attributes.items() if types.get(name) != attribute.type}
         if unread:
             raise Error(f"the attribute {', '.join(map(repr, sorted(unread)))} is not supported")

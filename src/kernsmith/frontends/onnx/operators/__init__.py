@@ -3,6 +3,7 @@
 from kernsmith.frontends.onnx.operators import (  # noqa: F401
     control,
     elementwise,
+    fourier,
     images,
     indexing,
     microsoft,

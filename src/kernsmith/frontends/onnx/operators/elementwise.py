@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kernsmith import ops
 from kernsmith.frontends.onnx.files import dtype_of
 from kernsmith.frontends.onnx.registry import Node, operator, option
+from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.lang import Tensor
 
@@ -115,7 +116,8 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @operator("BitShift")
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
-    return option("direction", direction, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})(x, literal(amount))
+    shift = option("direction", direction, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})
+    return shift(x, literal(amount))
 
 
 @operator("IsInf")
@@ -141,7 +143,7 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    return ops.bitcast(x, dtype_of(to))
+    return ops.bitcast(ops.cast(x, DType.UINT8) if x.dtype is DType.BOOL else x, dtype_of(to))
 
 
 @operator("Identity")

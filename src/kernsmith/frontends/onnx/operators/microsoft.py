@@ -314,5 +314,7 @@ def group_query_attention(
 
 
 def _appended(past: Tensor, new: Tensor, starts: Tensor) -> Tensor:
-    grown = ops.pad(past, [(0, 0), (0, 0), (0, new.shape[2]), (0, 0)])
+    # What lies past a batch item's end may be anything, even NaN, which a zero weight would not remove.
+    valid = ops.unsqueeze(ops.less(ops.arange(past.shape[2]), starts), (1, 3))
+    grown = ops.pad(ops.where(valid, past, 0), [(0, 0), (0, 0), (0, new.shape[2]), (0, 0)])
     return ops.update_cache(grown, new, ops.flatten(starts), 2)

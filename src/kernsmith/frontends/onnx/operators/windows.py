@@ -60,9 +60,9 @@ def conv_transpose(
     strides: Ints | None = None,
 ) -> Tensor:
     check_kernel(weight, kernel_shape)
-    options = geometry(auto_pad, pads, strides, dilations) | {"output_padding": output_padding or 0, "groups": group}
+    options = dict(geometry(auto_pad, pads, strides, dilations), output_padding=output_padding or 0, groups=group)
     if output_shape:
-        uncut = ops.conv_transpose(x, weight, **options | {"padding": 0}).shape[2:]
+        uncut = ops.conv_transpose(x, weight, **dict(options, padding=0)).shape[2:]
         excess = [size - wanted for size, wanted in zip(uncut, output_shape[-len(uncut) :], strict=True)]
         # A result that must grow does so at its end.
         shared = explicit_padding("same" if auto_pad == "SAME_UPPER" else "same_lower", excess)
@@ -70,6 +70,40 @@ def conv_transpose(
             (0, n) if isinstance(n, int) and n < 0 else pair for n, pair in zip(excess, shared, strict=True)
         ]
     return ops.conv_transpose(x, weight, bias, **options)
+
+
+@operator("DeformConv")
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    offset_group: int = 1,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    check_kernel(weight, kernel_shape)
+    if offsets.shape[1] != offset_group * product(weight.shape[2:]) * (x.ndim - 2):
+        raise Error(f"attribute offset_group={offset_group} does not match offsets of shape {offsets.shape}")
+    return ops.deform_conv(x, weight, offsets, bias, mask, groups=group, **geometry("NOTSET", pads, strides, dilations))
+
+
+@operator("Col2Im")
+def columns_to_image(
+    columns: Tensor,
+    image_shape: Sizes,
+    block_shape: Ints,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Tensor:
+    return ops.fold(columns, image_shape, block_shape, name="col2im", **geometry("NOTSET", pads, strides, dilations))
 
 
 @operator("MaxPool")
@@ -85,7 +119,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints | None = None,
 ) -> list[Tensor]:
-    options = geometry(auto_pad, pads, strides, dilations) | {"ceil_mode": bool(ceil_mode)}
+    options = dict(geometry(auto_pad, pads, strides, dilations), ceil_mode=bool(ceil_mode))
     pooled = ops.max_pool(x, kernel_shape, **options)
     if node.output_count == 1:
         return [pooled]
@@ -116,7 +150,7 @@ def max_unpool(
     return ops.reshape(flat, shape, name="max_unpool")
 
 
-@operator("AveragePool")
+@operator("AveragePool", limits="Not all of `ceil_mode`, `count_include_pad` and `dilations` at once")
 def average_pool(
     x: Tensor,
     *,
@@ -129,6 +163,12 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     options = geometry(auto_pad, pads, strides, dilations)
+    if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
+        # Without dilation, PyTorch settles it: what ceil_mode adds is not counted.
+        raise Error(
+            "attribute count_include_pad=1 with ceil_mode=1 and dilations is not supported: "
+            "ONNX's reference and ONNX Runtime divide the last window by different counts"
+        )
     return ops.avg_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), count_padding=bool(count_include_pad), **options)
 
 
