@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 _HOMES = {
     "api": ["ScheduledModule", "apply_database", "compile", "extract_tasks"],
     "frontends.onnx": ["from_onnx"],
+    "frontends.script": ["from_script"],
     "ir.errors": ["CompilerError", "Error", "ScheduleError"],
     "runtime": ["Executable", "load"],
     "schedule": ["Schedule"],
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kernsmith import ops as ops
     from kernsmith.api import *  # noqa: F403
     from kernsmith.frontends.onnx import from_onnx as from_onnx
+    from kernsmith.frontends.script import from_script as from_script
     from kernsmith.ir.errors import CompilerError as CompilerError
     from kernsmith.ir.errors import Error as Error
     from kernsmith.ir.errors import ScheduleError as ScheduleError

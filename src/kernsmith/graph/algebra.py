@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from kernsmith.graph.access import is_map
-from kernsmith.graph.rewriting import expressions, rewritten
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import (
-    COMPARISONS,
     Apply,
     Const,
     Expr,
     IndexValue,
     Op,
-    Rewriter,
     Tensor,
     apply,
     cast,
     holds,
     index_value,
-    walk,
 )
-from kernsmith.ir.graph import Graph
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index
 from kernsmith.ir.reference import fold
 from kernsmith.ir.size import greatest, least
-from kernsmith.ir.stage import Node, Stage
+from kernsmith.ir.stage import Stage
 
-_STEPS = COMPARISONS | {Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND, Op.REM, Op.MOD, Op.FLOORDIV, Op.BITCAST}
 # Indices do not wrap as int64 values do, so only values far from that stand for indices.
 _LARGEST_INDEX = 2**40
 
@@ -55,7 +47,7 @@ def reduced(node: Expr) -> Expr:
         case Op.POW, (x, Const(3)):
             return apply(Op.MUL, apply(Op.MUL, x, x), x)
         case Op.DIV, (x, Const(divisor)) if node.dtype.is_float and abs(math.frexp(divisor)[0]) == 0.5:
-            return _multiplied(node)
+            return multiplied(node)
         case Op.SELECT, (_, then, otherwise) if then == otherwise:
             return then
         case Op.CAST, (x,) if x.dtype is node.dtype:
@@ -106,7 +98,7 @@ def _on_indices(node: Apply) -> Expr | None:
     return None
 
 
-def _multiplied(node: Expr) -> Expr:
+def multiplied(node: Expr) -> Expr:
     """A division by a constant as a multiplication, if the reciprocal is a normal number."""
     match node:
         case Apply(Op.DIV, (x, Const(divisor)), dtype) if dtype.is_float and not dtype.is_half:
@@ -114,27 +106,3 @@ def _multiplied(node: Expr) -> Expr:
             if tiny <= abs(divisor) <= 1 / tiny:
                 return apply(Op.MUL, x, Const(float(dtype.numpy.type(1 / divisor)), dtype))
     return node
-
-
-def _has_step(node: Node) -> bool:
-    """Whether the last bit of a float can change the node's result by a whole step."""
-    return any(
-        isinstance(part, Apply)
-        and part.args[0].dtype.is_float
-        and (part.op in _STEPS or (part.op is Op.CAST and not part.dtype.is_float))
-        for part in walk(*expressions(node))
-    )
-
-
-def with_reciprocals(graph: Graph) -> Graph:
-    """Multiply by the reciprocals of constant divisors, but not ahead of a rounding: `floor(49 / 49)` must be 1."""
-    multiply = Rewriter(_multiplied)
-    exact: set[Tensor] = set()
-    nodes: list[Node] = []
-    for node in reversed(graph.nodes):
-        if _has_step(node) or (is_map(node) and not exact.isdisjoint(node.outputs)):
-            exact.update(node.operands)
-            nodes.append(node)
-        else:
-            nodes.append(rewritten(node, multiply))
-    return replace(graph, nodes=tuple(reversed(nodes)))

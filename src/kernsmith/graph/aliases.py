@@ -8,6 +8,7 @@ from typing import Any
 
 from kernsmith.graph.partition import Call, Partition, calling
 from kernsmith.graph.rewriting import copying, reads_of
+from kernsmith.graph.updates import as_scatter
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Tensor
 from kernsmith.ir.size import greatest
@@ -34,10 +35,9 @@ def with_aliases(model: Partition, alias: Mapping[Any, Any] | None) -> Partition
                 f"cannot alias {output.name!r}, {output.dtype} of shape {output.shape}, to {source.name!r}, "
                 f"{source.dtype} of shape {source.shape}: give a cache its full capacity, and update it with ks.scatter"
             )
-        if chain := _scatters_between(source, output, calls, model):
-            renamed = {calls[position].results[0]: output for position in chain}
-            for position in chain:
-                calls[position] = replace(calls[position], in_place=True)
+        if chain := _updates_between(source, output, calls, model):
+            renamed = {call.results[0]: output for call in chain.values()}
+            calls = [chain.get(position, call) for position, call in enumerate(calls)]
         else:
             renamed = {output: Tensor(output.name, output.shape, output.dtype)}
             if greatest(output.size) > 0:
@@ -65,21 +65,23 @@ def _renamed(tensors: Sequence[Tensor], names: Mapping[Tensor, Tensor]) -> tuple
     return tuple(names.get(tensor, tensor) for tensor in tensors)
 
 
-def _scatters_between(source: Tensor, output: Tensor, calls: Sequence[Call], model: Partition) -> list[int]:
-    """The calls that lead from the input to the output, if each is a scatter and the last to need its base."""
+def _updates_between(source: Tensor, output: Tensor, calls: Sequence[Call], model: Partition) -> dict[int, Call]:
+    """The calls from the input to the output, made to work in place, if each is a scatter and its base's last use."""
     makers = {tensor: position for position, call in enumerate(calls) for tensor in call.results}
     last_uses = {tensor: position for position, call in enumerate(calls) for tensor in call.arguments}
-    chain: list[int] = []
+    chain: dict[int, Call] = {}
     tensor = output
     while tensor is not source:
         if (position := makers.get(tensor)) is None or (chain and tensor in model.outputs):
-            return []
+            return {}
         call = calls[position]
-        scatter, *others = call.task.nodes
+        node, *others = call.task.nodes
+        scatter = as_scatter(node) or node
         if others or not isinstance(scatter, Scatter) or reads_of(scatter, scatter.base):
-            return []
+            return {}
         tensor = call.arguments[call.task.inputs.index(scatter.base)]
         if last_uses[tensor] != position or call.arguments.count(tensor) > 1:
-            return []
-        chain.append(position)
+            return {}
+        task = call.task if scatter is node else replace(call.task, nodes=(scatter,), weight=1)
+        chain[position] = replace(call, task=task, in_place=True)
     return chain

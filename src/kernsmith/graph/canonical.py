@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from kernsmith.graph.access import is_contraction
-from kernsmith.graph.rewriting import sizes_of
+from kernsmith.graph.access import is_contraction, is_map
+from kernsmith.graph.rewriting import producers, rewritten, sizes_of
 from kernsmith.graph.shapes import with_plain_shapes
 from kernsmith.ir.copier import Copier
 from kernsmith.ir.dtype import DType
-from kernsmith.ir.expr import Tensor
+from kernsmith.ir.expr import Apply, Expr, Op, Read, Rewriter, Tensor, reads, replacing_reads
 from kernsmith.ir.graph import Task
 from kernsmith.ir.index import Var
 from kernsmith.ir.printer import Printer
@@ -21,6 +22,41 @@ from kernsmith.ir.stage import Node, Recurrence, Stage
 _TYPE = re.compile(rf"\b(?:{'|'.join(map(str, DType))})\b")
 _NUMBER = re.compile(r"(?<![\w$.])\d[\d.]*(?:e[+-]?\d+)?")
 _ROLE = re.compile(r"^(?:constant|input)\b", re.MULTILINE)
+
+
+def with_operands_sorted(nodes: Sequence[Node], constants: Container[Tensor]) -> list[Node]:
+    """The nodes with the larger side of a map's sums and products first: `a + b` and `b + a` are one task."""
+    defined = producers(nodes)
+
+    def rank(value: Expr) -> tuple[int, ...]:
+        tensors = [access.tensor for access in reads(value)]
+        return sum(t in defined for t in tensors), sum(t not in constants for t in tensors), len(tensors)
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Apply) and node.op in (Op.ADD, Op.MUL) and rank(node.args[0]) < rank(node.args[1]):
+            return replace(node, args=node.args[::-1])
+        return node
+
+    ordering = Rewriter(rule)
+    return [rewritten(node, ordering) if is_map(node) else node for node in nodes]
+
+
+def with_factors_apart(nodes: Sequence[Node]) -> tuple[list[Node], dict[Tensor, Tensor]]:
+    """The nodes with an input of its own for each read in a contraction, and the buffer that each such input is.
+
+    Schedules copy and pack operands by name, and attention may read all three of its own from one buffer.
+    """
+    defined = producers(nodes)
+    twins: dict[Tensor, Tensor] = {}
+
+    def apart(access: Read) -> Expr:
+        if access.tensor in defined:
+            return access
+        twin = Tensor(access.tensor.name, access.tensor.shape, access.dtype)
+        twins[twin] = access.tensor
+        return replace(access, tensor=twin)
+
+    return [rewritten(node, replacing_reads(apart)) if is_contraction(node) else node for node in nodes], twins
 
 
 def canonical(task: Task) -> Task:

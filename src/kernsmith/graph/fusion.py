@@ -61,6 +61,7 @@ class _Fusion:
         self._consumers = consumers(graph.nodes)
         self._clock = itertools.count()
         self._owners: dict[Tensor, _Group] = {}
+        self._depths: dict[Tensor, int] = {}
         # Which row of its group, or which element of its anchor, each element of a tensor belongs to.
         self._places: dict[Tensor, tuple[Stage, Index]] = {}
 
@@ -71,6 +72,8 @@ class _Fusion:
         """Put a node in the best group that takes it, or in a new one."""
         own = _Group(_Kind.CLOSED, [node], next(self._clock))
         self._owners.update(dict.fromkeys(node.outputs, own))
+        depth = 1 + max((self._depths.get(tensor, 0) for tensor in node.operands), default=0)
+        self._depths.update(dict.fromkeys(node.outputs, depth))
         if not isinstance(node, Stage):
             return
         if is_map(node):
@@ -102,7 +105,10 @@ class _Fusion:
 
     def _options(self, stage: Stage, own: _Group) -> Iterator[list[_Group]]:
         """The sets of groups that the stage could join, best first."""
-        sources = sorted(self._sources([own]), key=lambda group: -group.time)
+        # The main branch takes a residual sum: its task is then the same in blocks with and without a projection.
+        sources = sorted(
+            self._sources([own]), key=lambda group: (-self._depths[group.nodes[0].outputs[0]], -group.time)
+        )
         fitting = [group for group in sources if self._fits(stage, own, group)]
         anchored, rows, maps = ([g for g in fitting if g.kind is k] for k in (_Kind.ANCHORED, _Kind.ROWS, _Kind.MAPS))
         private = [group for group in maps if self._serves_only(group, own)]

@@ -11,15 +11,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kernsmith.graph.access import is_map, points
-from kernsmith.graph.algebra import with_reciprocals
-from kernsmith.graph.canonical import canonical, task_key, task_sizes
+from kernsmith.graph.canonical import canonical, task_key, task_sizes, with_factors_apart, with_operands_sorted
 from kernsmith.graph.checks import range_checks
 from kernsmith.graph.fusion import groups
 from kernsmith.graph.inlining import with_maps_inlined
 from kernsmith.graph.layouts import with_layouts
+from kernsmith.graph.masked_rows import with_masked_rows_last
 from kernsmith.graph.precision import with_precision
+from kernsmith.graph.reciprocals import with_reciprocals
 from kernsmith.graph.rewriting import consumers, copying, producers, without_dead_code
 from kernsmith.graph.scales import with_factors_hoisted, with_scales_folded
+from kernsmith.graph.siblings import with_siblings_joined
 from kernsmith.graph.simplify import simplified
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Const, Read, Tensor
@@ -33,6 +35,14 @@ from kernsmith.runtime.system import physical_bytes
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu
 
+PASSES = (
+    simplified,
+    with_masked_rows_last,
+    with_factors_hoisted,
+    with_scales_folded,
+    with_reciprocals,
+    with_siblings_joined,
+)
 _LARGEST_ON_A_GPU = 2**38
 
 
@@ -91,7 +101,9 @@ def _partition(
     """The calls that read `inputs` and write `outputs`. With no outputs, only the range checks are left."""
     graph, checks = _with_checks(without_dead_code(graph), bool(outputs))
     given = dict(zip(graph.inputs, inputs, strict=True))
-    graph = with_precision(with_reciprocals(with_scales_folded(with_factors_hoisted(simplified(graph)))), precision)
+    for step in PASSES:
+        graph = step(graph)
+    graph = with_precision(graph, precision)
     graph, checks = _without_settled_checks(graph, checks)
     graph = with_layouts(_with_own_outputs(graph))
     buffers = given | dict(zip(graph.outputs, (*outputs, *(check.flag for check in checks)), strict=True))
@@ -123,14 +135,15 @@ def _interface(graph: Graph) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
 def calling(name: str, nodes: Sequence[Node], results: Sequence[Tensor], constants: Mapping[Tensor, Any]) -> Call:
     """The call of a canonical task that runs the nodes."""
     defined = producers(nodes)
-    arguments = tuple(dict.fromkeys(t for node in nodes for t in node.operands if t not in defined))
-    known = {tensor for tensor in arguments if tensor in constants}
+    nodes, twins = with_factors_apart(with_operands_sorted(nodes, constants))
+    inputs = tuple(dict.fromkeys(t for node in nodes for t in node.operands if t not in defined))
+    known = {tensor for tensor in inputs if twins.get(tensor, tensor) in constants}
     for node in nodes:
         # What folding left must not be run at compile time after all, for it is large, an output or sized at run time.
-        if all(tensor in constants for tensor in node.operands):
+        if all(twins.get(tensor, tensor) in constants for tensor in node.operands):
             known.difference_update(node.operands)
-    task = Task(name, arguments, tuple(results), tuple(nodes), frozenset(known))
-    return Call(canonical(task), arguments, tuple(results))
+    task = Task(name, inputs, tuple(results), tuple(nodes), frozenset(known))
+    return Call(canonical(task), tuple(twins.get(tensor, tensor) for tensor in inputs), tuple(results))
 
 
 def sharing_tasks(calls: Sequence[Call]) -> tuple[Call, ...]:

@@ -127,6 +127,11 @@ def consumers(nodes: Iterable[Node]) -> defaultdict[Tensor, list[Node]]:
     return found
 
 
+def spliced(graph: Graph, replacements: Mapping[Node, Sequence[Node]]) -> Graph:
+    """The graph with several nodes in place of each of some."""
+    return replace(graph, nodes=tuple(new for old in graph.nodes for new in replacements.get(old, [old])))
+
+
 def without_dead_code(graph: Graph) -> Graph:
     """The graph less the nodes and constants on which no output depends."""
     needed = set(graph.outputs)

@@ -17,6 +17,7 @@ from kernsmith.graph.rewriting import (
     product_of,
     rewritten,
     sizes_of,
+    spliced,
     without_dead_code,
 )
 from kernsmith.graph.simplify import simplified
@@ -85,9 +86,7 @@ def with_scales_folded(graph: Graph) -> Graph:
     for node in graph.nodes:
         if is_contraction(node):
             replacements.update(_folding(node, graph, readers))
-    if not replacements:
-        return graph
-    return simplified(replace(graph, nodes=tuple(new for old in graph.nodes for new in replacements.get(old, [old]))))
+    return simplified(spliced(graph, replacements)) if replacements else graph
 
 
 def _folding(contraction: Stage, graph: Graph, readers: Mapping[Tensor, list[Node]]) -> dict[Node, Sequence[Node]]:

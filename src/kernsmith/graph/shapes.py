@@ -13,7 +13,7 @@ from kernsmith.graph.rewriting import Move, following, rebound, rewritten
 from kernsmith.ir.expr import Read, Tensor, reads, walk
 from kernsmith.ir.graph import Task
 from kernsmith.ir.index import ZERO, Index, Var, flattened, unflattened
-from kernsmith.ir.size import Extent, divide, greatest, product
+from kernsmith.ir.size import Extent, divide, greatest, least, product
 from kernsmith.ir.stage import Stage
 
 Item = TypeVar("Item")
@@ -174,7 +174,9 @@ def _merged(task: Task) -> Task | None:
             for (outer, inner), seam in pairs.items():
                 assert outer is not None and inner is not None
                 rest = (i for n, i in enumerate(node.indices_used) if seam not in (crossed.get(n), crossed.get(n - 1)))
-                if not all(_act_as_one(outer, inner, index) for index in rest):
+                # Two extents that are negative at some run-time size mean no elements, but their product does not.
+                is_signed = max(least(outer.extent), least(inner.extent)) < 0
+                if is_signed or not all(_act_as_one(outer, inner, index) for index in rest):
                     broken.add(seam)
     while spreading := [tie for tie in ties if not tie.isdisjoint(broken) and not tie <= broken]:
         broken.update(*spreading)
