@@ -34,6 +34,12 @@ def scan(
     firsts = list(first) if several else [first]
     names = [f"{name}.{position}" for position in range(len(firsts))] if several else [name]
     carried = [_copy(state, f"{label}.state") for state, label in zip(firsts, names, strict=True)]
+    outer = (*(axis.extent for axis in axes), time.extent)
+    if 0 in outer:
+        empty = [
+            compute(outer + t.shape, lambda *_: 0, label, t.dtype) for label, t in zip(names, carried, strict=True)
+        ]
+        return tuple(empty) if several else empty[0]
     for tensor in carried:
         annotate(tensor, scans=tensor.scans | {time})
     states = tuple(t if isinstance(state, Tensor) else t[()] for t, state in zip(carried, firsts, strict=True))
@@ -43,15 +49,14 @@ def scan(
         raise Error(f"{name!r} starts with {len(carried)} states, but its step returns {len(nexts)}")
     updates = [_update(state, old, f"{label}.next") for state, old, label in zip(nexts, carried, names, strict=True)]
 
+    if any(tensor.scans.difference(axes, [time]) for tensor in (*carried, *updates)):
+        raise Error(f"{name!r} is a scan inside another scan's step: run it before, or write it as a reduction")
     starts = _inner_stages(carried, ())
     if len(starts) > len(carried):
         raise Error(f"the start of {name!r} must be one compute for each state: compute the rest before the scan")
     for tensor in updates:
         annotate(tensor, scans=tensor.scans | {time})
     steps = _inner_stages(updates, carried)
-    if any(tensor.scans.difference(axes, [time]) for tensor in (*carried, *updates)):
-        raise Error(f"{name!r} is a scan inside another scan's step: run it before, or write it as a reduction")
-    outer = (*(axis.extent for axis in axes), time.extent)
     outputs = tuple(Tensor(label, outer + t.shape, t.dtype) for label, t in zip(names, carried, strict=True))
     node = Recurrence(outputs, tuple(axes), time, starts, steps, tuple(updates))
     for output in outputs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kernsmith import lang
 from kernsmith.frontends.script.order import Access
@@ -15,6 +15,7 @@ from kernsmith.ir.expr import (
     Apply,
     Const,
     Expr,
+    Holds,
     IndexValue,
     Op,
     Operand,
@@ -106,7 +107,7 @@ def perform(update: Update) -> None:
     if any(axis.extent == 0 for axis in update.axes):
         results = [_zeros(target) if target.contents is None else target.contents for target in update.targets]
     elif is_invertible(update.indices):
-        results = _gathered(update)
+        results = _gathered(_with_init_found(update))
     else:
         results = [_scattered(update)]
     for target, tensor in zip(update.targets, results, strict=True):
@@ -165,6 +166,21 @@ class _Element:
 
     def stored(self, position: int, value: Expr) -> Value:
         return Value(select(self._reached, value, self._update.targets[position].untouched(self._place)))
+
+
+def _with_init_found(update: Update) -> Update:
+    """The update with `if k == 0: C[i] = x`, ahead of all other uses of the element, as its initial value."""
+    held, first = Operand(0, update.values[0].dtype), {-axis.index for axis in update.repeated}
+    if len(update.targets) > 1 or update.conditions or update.initial != (held,):
+        return update
+    users = [node for node in walk(*update.values) if held in node.children]
+    match users:
+        case [Apply(Op.SELECT, (Holds(guard), start, otherwise)) as test] if set(guard.conditions) == first:
+            if otherwise == held and not has_operands(start):
+                value = Rewriter(lambda node: held if node == test else node)(update.values[0])
+                start = substituted(start, dict.fromkeys(update.repeated, Index.of(0)))
+                return replace(update, values=(value,), initial=(start,))
+    return update
 
 
 def _gathered(update: Update) -> list[Tensor]:

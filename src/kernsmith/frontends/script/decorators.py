@@ -61,7 +61,7 @@ def _module(functions: Sequence[FunctionType], enclosing: Mapping[str, Any]) -> 
         except OSError:
             raise Error(f"Python kept no source for `{definition.__name__}`: pass its text to ks.from_script") from None
         statements += parse("".join(lines), first)
-        visible |= {**definition.__globals__, **enclosing, **inspect.getclosurevars(definition).nonlocals}
+        visible |= {**definition.__globals__, **enclosing}
     return Script(statements, {name: value for name, value in visible.items() if _is_data(value)}).module()
 
 

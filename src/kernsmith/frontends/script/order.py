@@ -44,6 +44,9 @@ def check_order(name: str, earlier: Access, later: Access) -> None:
         return
     if (shared <= earlier.final and not later.is_store) or _in_own_tiles(earlier, later, shared):
         return
+    for one, other in zip(earlier.indices, later.indices, strict=True):
+        if at_most(one.bounds[1] + 1, other.bounds[0]) or at_most(other.bounds[1] + 1, one.bounds[0]):
+            return
     loops = ", ".join(loop.name for loop in earlier.loops if loop in shared)
     raise Error(
         f"`{name}` may carry values between iterations of {loops}, which only a reduction can: "
