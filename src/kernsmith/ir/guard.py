@@ -38,6 +38,12 @@ class Guard(Structural):
         outside = [(index, extent) for index, extent in zip(indices, shape, strict=True) if not index.within(extent)]
         return Guard.of(condition for index, extent in outside for condition in (index, extent - 1 - index))
 
+    @staticmethod
+    def common(guards: Sequence[Guard]) -> Guard:
+        """A guard that holds wherever any of the guards does."""
+        first, *others = guards
+        return Guard(tuple(c for c in first.conditions if all(Guard((c,)).given(other).always for other in others)))
+
     @cached_property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*(condition.variables for condition in self.conditions))

@@ -16,6 +16,7 @@ from kernsmith.lower.arithmetic import Arithmetic
 
 CACHE_LINE = 64
 MAX_STORES = 20_000
+MAX_TAILS = 2  # Each doubles the code of a peeled loop.
 
 
 @dataclass(frozen=True)
@@ -86,22 +87,25 @@ class Statements:
         if needed.never:
             return ()
         context = context.knowing(needed)
-        hints = _prefetches(loop, context)
-        interior = _interior(loop, context) if loop.peeled else ALWAYS
-        body = self.sequence(loop.body, context.knowing(interior))
-        if not interior.always:
-            border = Guard.of([-1 - interior.conditions[0]]) if len(interior.conditions) == 1 else ALWAYS
-            body = (If(interior, body, self.sequence(loop.body, context.knowing(border))),)
-        return _conditional(needed, (*hints, *body))
+        tests = _interior_tests(loop, context) if loop.peeled else []
+        return _conditional(needed, (*_prefetches(loop, context), *self._versions(loop.body, tests, context)))
+
+    def _versions(self, body: Sequence[Tree], tests: Sequence[Guard], context: Context) -> tuple[Statement, ...]:
+        """A copy of the body for each outcome of the tests, lowered knowing that outcome."""
+        if not tests:
+            return self.sequence(body, context)
+        test = context.remaining(tests[0])
+        if test.always or test.never:
+            return self._versions(body, tests[1:], context)
+        failed = Guard.of([-1 - test.conditions[0]]) if len(test.conditions) == 1 else ALWAYS
+        return (If(test, *(self._versions(body, tests[1:], context.knowing(known)) for known in (test, failed))),)
 
     def _needed(self, loop: Loop) -> Guard:
         """A guard without which an iteration of the loop does nothing."""
         if loop not in self._needs:
-            first, *others = (
-                child.guard if isinstance(child, Leaf) else self._needed(child).somewhere({child.var})
-                for child in loop.body
-            )
-            common = (c for c in first.conditions if all(Guard((c,)).given(other).always for other in others))
+            common = Guard.common(
+                [c.guard if isinstance(c, Leaf) else self._needed(c).somewhere({c.var}) for c in loop.body]
+            ).conditions
             # A gathered index may be read from a tensor that the iteration itself fills.
             self._needs[loop] = Guard(tuple(c for c in common if not Holds(Guard((c,))).children))
         return self._needs[loop]
@@ -172,17 +176,27 @@ def _assuming(known: Guard) -> Rewriter:
     return Rewriter(lambda node: _assumed(node, known))
 
 
-def _interior(loop: Loop, context: Context) -> Guard:
-    """The iterations of a loop in which no guard that depends on it can fail."""
-    interior = ALWAYS
+def _interior_tests(loop: Loop, context: Context) -> list[Guard]:
+    """Tests that tell the iterations of a loop in which guards cannot fail: one for each tail, one for all borders."""
+    tails: dict[Guard, None] = {}
+    borders = ALWAYS
     for leaf, path in descend(loop.body):
-        if isinstance(leaf, Leaf):
-            inner = {inner.var for inner in path}
-            for condition in (c for guard in (leaf.guard, *_guards(*leaf.values)) for c in guard.conditions):
-                always = context.remaining(Guard((condition,)).everywhere(inner))
-                if loop.var in always.variables and not Holds(always).children:
-                    interior &= always
-    return ALWAYS if interior.never else interior
+        if isinstance(leaf, Loop):
+            continue
+        inner = {inner.var for inner in path}
+        # A serial loop simply stops at its tail, and a peeled one deals with its own.
+        expanded = {inner.var for inner in path if inner.binding is not Binding.SERIAL}
+        later = {inner.var for inner in path if inner.peeled}
+        for guard in (leaf.guard, *_guards(*leaf.values)):
+            for condition in guard.conditions:
+                test = context.remaining(Guard((condition,)).everywhere(inner))
+                if test.always or test.never or Holds(test).children or condition.variables & later:
+                    continue
+                if guard is leaf.guard and condition.variables & expanded:
+                    tails[test] = None
+                elif guard is not leaf.guard and (loop.var in test.variables or loop.var.extent == 1):
+                    borders &= test
+    return [*list(tails)[:MAX_TAILS], borders]
 
 
 def _prefetches(loop: Loop, context: Context) -> tuple[Statement, ...]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Expr, Read, Tensor, made_safe, reads, replacing_reads
-from kernsmith.ir.guard import Guard
+from kernsmith.ir.expr import Expr, Holds, Read, Tensor, made_safe, reads, replacing_reads
+from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.inverse import inverted
 from kernsmith.ir.program import Leaf, Program, Tree, leaves, mapped, nested, rewrapped
@@ -89,7 +89,7 @@ def compute_at(program: Program, stage: str, at: str, memory: str | None = None)
         moved,
         targets=tuple(local.values()),
         indices=tuple(counter.index for counter in counters),
-        guard=moved.guard & Guard.inside(position, leaf.targets[0].shape),
+        guard=moved.guard & Guard.inside(position, leaf.targets[0].shape) & _wanted(program, users, at),
     )
     variables = [counter for counter in counters if counter.extent != 1] + [
         x.var for x in nest if x.var in leaf.reduced
@@ -122,6 +122,14 @@ def _accesses(program: Program, leaf: Leaf, users: Sequence[Leaf], at: str) -> l
     return found
 
 
+def _wanted(program: Program, users: Sequence[Leaf], at: str) -> Guard:
+    """Holds in the iterations of a loop in which any of the users runs."""
+    inner = ({loop.var for loop in parted(user, program.places[user.name][1], at)[1]} for user in users)
+    guards = [user.guard.separated(user.reduced)[0] if user.initial else user.guard for user in users]
+    wanted = Guard.common([guard.somewhere(loops) for guard, loops in zip(guards, inner, strict=True)])
+    return ALWAYS if Holds(wanted).children else wanted
+
+
 def _span(indices: Sequence[tuple[Index, Index]], extent: Extent) -> tuple[Index, Extent]:
     """The start and length of a range that holds each `fixed + varying`: the whole axis, if no shorter one is known."""
     base = indices[0][0] - indices[0][0].offset
@@ -152,7 +160,7 @@ def consume_at(program: Program, stage: str, at: str) -> Program:
     (access,) = accesses
     producer, *others = writers(program, access.tensor)
     outer, inner = parted(producer, program.places[producer.name][1], at)
-    if others or any(x.ordered for x in outer + inner) or any(x.var in producer.reduced for x in outer):
+    if others or any(x.ordered for x in (outer + inner)[len(shared) :]) or producer.reduced & {x.var for x in outer}:
         raise ScheduleError(f"cannot consume {stage} at {at}: {producer.name} is not finished there; use stage_out")
     if (*above, loop)[: len(shared)] != shared:
         raise ScheduleError(f"cannot consume {stage} at {at}: a stage moves only inward")

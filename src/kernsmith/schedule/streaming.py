@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import TypeVar
 
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.expr import Apply, Const, Expr, Holds, Op, Read, Tensor, apply, cast, factors, select, substituted
@@ -16,17 +17,19 @@ from kernsmith.schedule.initial import copy, nest
 from kernsmith.schedule.placement import inline
 from kernsmith.schedule.tree import Names, find_leaf, own_nest, read_in, readers, replaced, writers, written_in
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
 class _Sum:
-    """`sum(exp(score - maximum[row]) * product(weights)) / product(divisors)`, over `term`."""
+    """`sum(exp(score - maximum[row]) * product(weights))` over `term`, then scaled by each of `scales`."""
 
     leaf: Leaf
     axes: tuple[Var, ...]
     term: Var
     row: tuple[Index, ...]
     weights: tuple[Expr, ...]
-    divisors: tuple[Expr, ...]
+    scales: tuple[tuple[Op, Expr], ...]  # To multiply or divide by.
 
 
 def stream_reduction(program: Program, stage: str, size: int) -> Program:
@@ -54,12 +57,17 @@ def stream_reduction(program: Program, stage: str, size: int) -> Program:
     inside = Guard.inside([position], [term.extent])
     score = substituted(peak.values[0], {term: position})
 
-    def define(suffix: str, like: Leaf, axes: Sequence[Var], value: Expr, wide: bool = False) -> tuple[Tensor, Tree]:
-        target = like.targets[0]
-        tensor = Tensor(target.name + suffix, target.shape + (size,) * wide, value.dtype, target.memory)
-        leaf = Leaf(tensor.name, (tensor,), like.indices + (offset.index,) * wide, (value,), like.guard)
-        leaf = replace(leaf, guard=leaf.guard & inside) if wide else leaf
-        return tensor, nest(leaf, [*axes, *[offset] * wide], (), names)[0]
+    # The weights keep their terms innermost only where the scores do.
+    terms_last = any(term in access.indices[-1].variables for access in peak.reads if access.indices)
+
+    def widened(row: Sequence[Item], block: Item) -> tuple[Item, ...]:
+        return (*row, block) if terms_last else (block, *row)
+
+    def define(suffix: str, indices: Sequence[Index], axes: Sequence[Var], value: Expr) -> tuple[Tensor, Tree]:
+        shape = tuple(index.var.extent if index.var else 1 for index in indices)
+        tensor = Tensor(maximum.name + suffix, shape, value.dtype, maximum.memory)
+        guard = peak.guard & inside if offset in axes else peak.guard
+        return tensor, nest(Leaf(tensor.name, (tensor,), tuple(indices), (value,), guard), axes, (), names)[0]
 
     def restart(leaf: Leaf, axes: Sequence[Var]) -> tuple[Tree, ...]:
         assert leaf.reducer is not None
@@ -75,20 +83,21 @@ def stream_reduction(program: Program, stage: str, size: int) -> Program:
     after = Read(risen, peak.indices)
     # Until a row has met a term that is not masked, its maximum is no use as a shift.
     shift = select(apply(Op.EQ, after, peak.reducer.identities[0]), Const(0, after.dtype), after)
-    scale, scaling = define("_scale", peak, rows, apply(Op.EXP, apply(Op.SUB, before, shift)))
-    weight, weighing = define("_weight", peak, rows, apply(Op.EXP, apply(Op.SUB, score, shift)), wide=True)
+    scale, scaling = define("_scale", peak.indices, rows, apply(Op.EXP, apply(Op.SUB, before, shift)))
+    exponential = apply(Op.EXP, apply(Op.SUB, score, shift))
+    weight, weighing = define("_weight", widened(peak.indices, offset.index), widened(rows, offset), exponential)
     starts = [*restart(peak, rows)]
     steps = [*update(replace(peak, name=risen.name, targets=(risen,)), rows, score, before), scaling, weighing]
     for found in sums:
         leaf, (result,) = found.leaf, found.leaf.targets
         total = Tensor(f"{result.name}_sum", result.shape, result.dtype, result.memory)
         running = replace(leaf, name=total.name, targets=(total,))
-        share = cast(Read(weight, (*found.row, offset.index)), total.dtype)
-        value = _folded(Op.MUL, share, [substituted(factor, {found.term: position}) for factor in found.weights])
+        share = cast(Read(weight, widened(found.row, offset.index)), total.dtype)
+        value = _folded(share, [(Op.MUL, substituted(factor, {found.term: position})) for factor in found.weights])
         scaled = apply(Op.MUL, Read(total, leaf.indices), cast(Read(scale, found.row), total.dtype))
         starts += restart(running, found.axes)
         steps += update(running, found.axes, value, scaled)
-        quotient = _folded(Op.DIV, Read(total, leaf.indices), found.divisors)
+        quotient = _folded(Read(total, leaf.indices), found.scales)
         program = replaced(program, leaf.name, Leaf(leaf.name, leaf.targets, leaf.indices, (quotient,), leaf.guard))
         program = replaced(program, found.term.name, *_body_of(program, found.term.name))
     steps += copy(f"{maximum.name}_kept", risen, maximum, names)
@@ -103,8 +112,8 @@ def _body_of(program: Program, name: str) -> tuple[Tree, ...]:
     return loop.body if isinstance(loop, Loop) else ()
 
 
-def _folded(op: Op, first: Expr, others: Sequence[Expr]) -> Expr:
-    return reduce(lambda a, b: apply(op, a, cast(b, a.dtype)), others, first)
+def _folded(first: Expr, steps: Sequence[tuple[Op, Expr]]) -> Expr:
+    return reduce(lambda value, step: apply(step[0], value, cast(step[1], value.dtype)), steps, first)
 
 
 def _placed(program: Program, name: str, starts: Sequence[Tree], stream: Loop) -> Program:
@@ -133,7 +142,7 @@ def _as_sum(program: Program, leaf: Leaf, peak: Leaf, depth: int) -> _Sum:
     if leaf.reducer is None or leaf.reducer.op is not Op.ADD or len(leaf.reduced) != 1 or len(shared) != depth:
         raise refusal
     (term,), (peak_term,) = leaf.reduced, peak.reduced
-    row, weights, divisors = None, [], []
+    row, weights, scales = None, [], []
     pending = [leaf.values[0]]
     while pending:
         match factor := _unwrapped(pending.pop()):
@@ -141,19 +150,19 @@ def _as_sum(program: Program, leaf: Leaf, peak: Leaf, depth: int) -> _Sum:
                 pending += factors(factor)
             case Apply(Op.DIV, (dividend, divisor)) if term not in divisor.variables:
                 pending.append(dividend)
-                divisors.append(divisor)
+                scales.append((Op.DIV, divisor))
             case Apply(Op.EXP, (Apply(Op.SUB, (score, shift)),)) if row is None and _reads(shift, peak.targets[0]):
                 row = shift.indices if isinstance(shift := _unwrapped(shift), Read) else ()
                 renaming = {i.var: own for i, own in zip(peak.indices, row, strict=True) if i.var}
                 if _unwrapped(score) != _unwrapped(substituted(peak.values[0], {**renaming, peak_term: term.index})):
                     raise refusal
             case _ if term not in factor.variables:
-                divisors.append(apply(Op.DIV, Const(1, factor.dtype), factor))
+                scales.append((Op.MUL, factor))
             case _:
                 weights.append(factor)
     if row is None or term.extent != peak_term.extent:
         raise refusal
-    return _Sum(leaf, tuple(x.var for x in own if x.var is not term), term, row, tuple(weights), tuple(divisors))
+    return _Sum(leaf, tuple(x.var for x in own if x.var is not term), term, row, tuple(weights), tuple(scales))
 
 
 def _unwrapped(value: Expr) -> Expr:

@@ -98,7 +98,7 @@ def groups(schedule: Schedule) -> list[Group | Recurrent]:
     while free:
         root, epilogue = _anchor(schedule, free)
         free = [leaf for leaf in free if leaf is not root and leaf not in epilogue]
-        rows, axes = _producers(schedule, root, free)
+        rows, axes = _producers(schedule, root, epilogue, free)
         producers = tuple(leaf.name for leaf in free if leaf.name in axes)
         found.append(Group(root.name, rows, producers, axes, tuple(leaf.name for leaf in epilogue)))
         free = [leaf for leaf in free if leaf.name not in axes]
@@ -134,11 +134,18 @@ def epilogue_of(schedule: Schedule, anchor: Leaf, candidates: list[Leaf]) -> lis
     return epilogue
 
 
-def _producers(schedule: Schedule, root: Leaf, free: list[Leaf]) -> tuple[tuple[Var, ...], dict[str, tuple[int, ...]]]:
+def _producers(
+    schedule: Schedule, root: Leaf, epilogue: list[Leaf], free: list[Leaf]
+) -> tuple[tuple[Var, ...], dict[str, tuple[int, ...]]]:
     """The root's loops that its producers can share with no work repeated, and each one's axes along them."""
     program, nest = schedule.program, Nest.of(schedule, root.name)
     rows = nest.spatial
     counters: dict[Leaf, dict[Var, Var | None]] = {root: {row: row for row in rows}}
+    # An epilogue that reads the root directly may read its producers too.
+    for leaf, access in ((leaf, r) for leaf in epilogue for r in leaf.reads if r.tensor in root.targets):
+        counters[leaf] = dict.fromkeys(rows) | {
+            own.var: index.var for own, index in zip(root.indices, access.indices, strict=True) if own.var
+        }
     places: dict[str, dict[Var, int]] = {}
     settled = False
     for leaf in reversed(free):

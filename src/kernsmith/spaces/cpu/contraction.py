@@ -99,16 +99,15 @@ def accumulate(schedule: Schedule, loops: Tiled, outer: Sequence[str], unroll: i
 
     Returns the loops of the reduction.
     """
-    *depth, last = loops.depth
-    extent = schedule.counter(last).extent
-    unrolled = []
-    if isinstance(extent, int) and extent <= 8:
-        unrolled = [last]
-    elif factor := next((n for n in range(unroll, 1, -1) if isinstance(extent, int) and extent % n == 0), 0):
-        last, *unrolled = schedule.split(last, factor)
-        depth.append(last)
-    else:
-        depth.append(last)
+    depth, unrolled = list(loops.depth), []
+    last = schedule.counter(depth[-1])
+    # Steps that must each be tested for a tail are not worth unrolling.
+    tails = [c + last.index + 1 for c in schedule.stage(loops.stage).guard.conditions if last in c.variables]
+    ends = [extent for tail in tails for extent in (tail.offset, *tail.terms.values())]
+    if isinstance(last.extent, int) and last.extent <= 8 and not ends:
+        unrolled = [depth.pop()]
+    elif factor := next((n for n in range(unroll, 1, -1) if all(end % n == 0 for end in (last.extent, *ends))), 0):
+        depth[-1], *unrolled = schedule.split(depth[-1], factor)
     schedule.reorder(*outer, *depth, *unrolled, *loops.inside)
     bind_tile(schedule, [*unrolled, *loops.inside[:-1]], loops.inside[-1])
     for loop in outer[-2:]:
@@ -182,7 +181,7 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
 
     grid = [*loops.batch, held_blocks, streamed_blocks]
     inner_depth = accumulate(
-        schedule, loops, [*grid, *outer_depth, streamed, held], schedule.choose("unroll", [4, 2, 1])
+        schedule, loops, [*grid, *outer_depth, streamed, held], schedule.choose("unroll", [2, 4, 1])
     )
     if threads > 1:
         for loop in grid:
@@ -198,7 +197,7 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
             if is_constant(schedule, access.tensor) and not access.children:
                 packed = pack(schedule, stage, operand, None, order)
                 large = nest.footprint(access) > cpu.l2_bytes // 8
-                if is_streamed and large and schedule.choose("prefetch", [True, False]):
+                if is_streamed and large and schedule.choose("prefetch", [held_count > 1, held_count == 1]):
                     prefetch_panels(schedule, stage, packed, inner_depth, streamed)
             elif accesses is sides.right:
                 place = schedule.choose("pack", _places(nest, sides, access, cpu, is_streamed, held_count, held_block))
@@ -243,7 +242,7 @@ def inner_contraction(
     """A contraction inside a work item `at`, small enough to need no blocking. Returns the epilogue left over."""
     loops = tiled(schedule, nest, sides, tile)
     outer = [*loops.batch, loops.column_tiles, loops.row_tiles]
-    depth = accumulate(schedule, loops, outer, unroll=4)
+    depth = accumulate(schedule, loops, outer, unroll=2)
     around = schedule.loops(nest.name)
     order = [loop for loop in around if loop not in (loops.row_tiles, loops.inside[0])]
     for access in sides.right:

@@ -80,23 +80,17 @@ def _shape(
     if row is None:
         return False, 1
     count, root = size([row]), nests[-1]
-    weights = any(is_constant(schedule, r.tensor) for nest in contractions for r in nest.leaf.reads)
-    if contractions and not weights:
+    if contractions:
         # With a query in each lane, keys and values are used where they lie, and no fold crosses lanes.
-        across = count >= lanes // 2 and row not in root.sides()[0].batch if root.sides() else False
-        across = across and schedule.choose("across", [True, False])
+        weights = any(is_constant(schedule, access.tensor) for nest in contractions for access in nest.leaf.reads)
+        free = any(row in sides.columns for sides in root.sides())
+        across = free and not weights and 2 * count >= lanes and schedule.choose("across", [True, False])
     else:
-        across = (
-            not contractions
-            and any(
-                stride(r.tensor, r.indices, row) == 1
-                for r in root.leaf.reads
-                if len(r.variables) > 1 and r.tensor in schedule.program.inputs
-            )
-        ) or (not contractions and root.output_stride(row) == 1 and not root.reduced)
+        largest = max(root.leaf.reads, key=root.footprint)
+        across = stride(largest.tensor, largest.indices, row) == 1
     if across:
         widths = (
-            [tile.columns for tile in tiles_by_speed(cpu, lanes, 96, count)]
+            [tile.columns for tile in tiles_by_speed(cpu, lanes, 96, count) if tile.rows >= 4]
             if contractions
             else [4 * lanes, 2 * lanes, 8 * lanes]
         )
