@@ -1,11 +1,13 @@
 """Named sizes are solved from the shapes of the inputs."""
 
 import pytest
+from handmade_plans import N, operands, sum_plan, vector
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Tensor
 from kernsmith.ir.size import Dim, Size
+from kernsmith.runtime import Executable
 from kernsmith.runtime.sizing import solve
 
 BATCH, PAST = Dim("batch", 1, 8), Dim("past", 0, 100)
@@ -38,3 +40,8 @@ def test_a_quotient_is_checked_once_its_size_is_known():
 def test_shapes_that_no_sizes_give_are_refused(declared, given, message):
     with pytest.raises(Error, match=message):
         solved(declared, given)
+
+
+def test_sizes_that_make_a_length_negative_are_refused():
+    with pytest.raises(Error, match="with n = 2, a length of n - 3 is negative"):
+        Executable(sum_plan("cpu", outputs=(vector("total", N - 3),)))(*operands(2))

@@ -74,8 +74,7 @@ class OpenClDevice:
 
     def kernel_objects(self) -> list[Any]:
         """One for each step. They hold their arguments, so threads cannot share them."""
-        with warnings.catch_warnings(action="ignore"):  # pyopencl warns of many objects for one function.
-            return [self.cl.Kernel(self.programs[step.kernel], step.launch.symbol) for step in self.plan.steps]
+        return [self.cl.Kernel(self.programs[step.kernel], step.launch.symbol) for step in self.plan.steps]
 
     def buffer(self, size: int) -> Any:
         return self.cl.Buffer(self.context, self.cl.mem_flags.READ_WRITE, max(size, 1))

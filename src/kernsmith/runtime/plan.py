@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
 from kernsmith.ir.artifact import Launch
 from kernsmith.ir.expr import Tensor
-from kernsmith.ir.size import Extent
+from kernsmith.ir.size import Extent, Size
 from kernsmith.targets.hardware import Hardware
 
 ARENA_ALIGNMENT = 512  # The most that an OpenCL device asks of a sub-buffer's offset.
@@ -90,6 +91,12 @@ class Plan:
     def results(self) -> tuple[Tensor, ...]:
         """The tensors of `Region.OUTPUT`."""
         return self.outputs + tuple(check.flag for check in self.checks)
+
+    @cached_property
+    def lengths(self) -> frozenset[Size]:
+        """The lengths of all axes that are known only at call time."""
+        tensors = (*self.results, *(tensor for step in self.steps for tensor in step.launch.buffers))
+        return frozenset(extent for tensor in tensors for extent in tensor.shape if isinstance(extent, Size))
 
     def slot(self, place: Place) -> int:
         """The place's number among inputs, results, constants and temporaries. An aliased output has its input's."""

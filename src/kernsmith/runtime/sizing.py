@@ -23,12 +23,16 @@ class Sizing:
     def __init__(self, plan: Plan, shapes: Sequence[Shape]) -> None:
         self.sizes = solve(plan.inputs, shapes)
         self._values: dict[Size, int] = {}
+        for length in plan.lengths:
+            if self.value(length) < 0:
+                given = " and ".join(f"{dim} = {self.sizes[dim]}" for dim in dims_of(length))
+                raise Error(f"the inputs are too small for the model: with {given}, a length of {length} is negative")
         self.inputs = [self._form(tensor) for tensor in plan.inputs]
         self.results = [self._form(tensor) for tensor in plan.results]
         self.offsets = [self.value(temporary.offset) for temporary in plan.temporaries]
         self.temporary_bytes = [self.value(temporary.bytes) for temporary in plan.temporaries]
         self.arena_bytes = max(map(sum, zip(self.offsets, self.temporary_bytes, strict=True)), default=0)
-        self.grids = [self.value(step.launch.grid) for step in plan.steps]
+        self.grids = [max(0, self.value(step.launch.grid)) for step in plan.steps]
         self.arguments = [[self.value(Size.of(dim)) for dim in step.launch.sizes] for step in plan.steps]
         self.table: tuple[Array, Array] | None = None  # The CPU's native launch list, made on first use.
 
@@ -38,7 +42,7 @@ class Sizing:
         if extent not in self._values:
             if unknown := [dim.name for dim in dims_of(extent) if dim not in self.sizes]:
                 raise Error(f"no input's shape gives the size {unknown[0]!r}: use it in an input, or make it a number")
-            self._values[extent] = max(0, value_of(extent, self.sizes))
+            self._values[extent] = value_of(extent, self.sizes)
         return self._values[extent]
 
     def _form(self, tensor: Tensor) -> tuple[Shape, np.dtype[Any], int]:

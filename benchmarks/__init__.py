@@ -1,0 +1,1 @@
+"""Compares kernsmith with its peers. Run `python -m benchmarks --help` in the source folder."""

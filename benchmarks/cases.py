@@ -1,0 +1,70 @@
+"""A case is one thing to time: an operator at some shape, or a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from benchmarks.models import MODELS
+from benchmarks.operators import OPERATORS, Operator
+
+
+@dataclass(frozen=True)
+class Case:
+    """Plain data, so that another process can build the same case. `kind` names an operator or a model."""
+
+    name: str
+    kind: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    dtype: str = "float32"
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-4 if self.dtype == "float32" else 1e-2
+
+    @property
+    def has_layouts(self) -> bool:
+        return not MODELS[self.kind].reads_text if self.kind in MODELS else self._operator().has_layouts
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        return MODELS[self.kind].inputs() if self.kind in MODELS else self._operator().arrays(self.dtype)[0]
+
+    def torch_function(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+        """The case as a function of its inputs, with `convert` applied to every weight."""
+        if self.kind in MODELS:
+            module = MODELS[self.kind].torch_module()
+            for tensor in (*module.parameters(), *module.buffers()):
+                tensor.data = convert(tensor.data)
+            return module
+        operator = self._operator()
+        weights = [convert(torch.from_numpy(array)) for array in operator.arrays(self.dtype)[1].values()]
+        return lambda *inputs: operator.function(*inputs, *weights)
+
+    def reference(self) -> np.ndarray:
+        """PyTorch's answer in float64."""
+
+        def widened(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.double() if tensor.is_floating_point() else tensor
+
+        with torch.inference_mode():
+            inputs = [widened(torch.from_numpy(array)) for array in self.inputs().values()]
+            return self.torch_function(widened)(*inputs).numpy()
+
+    def write(self, folder: Path, output_shape: tuple[int, ...]) -> dict[str, Any]:
+        """Write the files that a side reads, and describe them."""
+        np.savez(folder / "inputs.npz", **self.inputs())
+        if self.kind in MODELS:
+            path, dims = MODELS[self.kind].onnx_path(), MODELS[self.kind].dims
+        else:
+            path, dims = folder / "operator.onnx", {}
+            onnx.save(self._operator().model(self.dtype, output_shape), path)
+        return {"case": asdict(self), "folder": str(folder), "onnx": str(path), "dims": dims}
+
+    def _operator(self) -> Operator:
+        return OPERATORS[self.kind](**self.parameters)

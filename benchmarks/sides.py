@@ -1,0 +1,183 @@
+"""How each side of a comparison prepares a case, in its own best set-up.
+
+Each runs in its own process, MetaSchedule's in another interpreter, so a side imports only what it needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Job:
+    case: dict[str, Any]
+    folder: str
+    onnx: str
+    dims: dict[str, int]
+    target: str
+    threads: int
+    seconds: float  # Of kernsmith's tuning.
+    trials: int  # Of MetaSchedule's, for each task.
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.target.split()[0] == "cuda"
+
+    def inputs(self) -> dict[str, np.ndarray]:
+        return dict(np.load(Path(self.folder) / "inputs.npz"))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Ways to make the call that a user makes, each giving the first output. The fastest way is the one timed."""
+
+    calls: list[Callable[[], Any]]
+    version: str
+    tuning_seconds: float = 0
+
+
+def prepare_kernsmith(job: Job) -> Prepared:
+    import kernsmith as ks
+
+    target = ks.Target(job.target, threads=job.threads if job.target.startswith(("cpu", "llvm")) else None)
+    module = ks.from_onnx(job.onnx, dims=job.dims)
+    with tempfile.TemporaryDirectory(dir=job.folder) as work_dir:
+        started = time.perf_counter()
+        if job.seconds:
+            ks.tune(module, target, work_dir=work_dir, seconds=job.seconds)
+        tuning_seconds = time.perf_counter() - started
+        executable = ks.compile(module, target, database=ks.Database(work_dir))
+    given = job.inputs()
+    inputs = [given[port.name] for port in executable.inputs]
+    if job.on_cuda:
+        import torch
+
+        inputs = [torch.from_numpy(array).cuda() for array in inputs]
+    return Prepared([functools.partial(executable, *inputs)], str(target), tuning_seconds)
+
+
+def prepare_onnxruntime(job: Job) -> Prepared:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = job.threads
+    for name, size in job.dims.items():
+        options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(job.onnx, options, providers=["CPUExecutionProvider"])
+    inputs = job.inputs()
+    return Prepared([lambda: session.run(None, inputs)[0]], onnxruntime.__version__)
+
+
+def prepare_openvino(job: Job) -> Prepared:
+    import importlib.util
+
+    if importlib.util.find_spec("openvino_telemetry"):
+        raise RuntimeError("run `pip uninstall openvino-telemetry` first: it reports usage over the network")
+    import openvino
+
+    core, inputs = openvino.Core(), job.inputs()
+    model = core.read_model(job.onnx)
+    model.reshape({name: list(array.shape) for name, array in inputs.items()})
+    # Left alone, it computes in bfloat16 where the processor can.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job.threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return Prepared([lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]], openvino.__version__)
+
+
+def prepare_pytorch(job: Job) -> Prepared:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    from benchmarks.cases import Case
+
+    torch.set_num_threads(job.threads)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    case, device = Case(**job.case), "cuda" if job.on_cuda else "cpu"
+    inputs = [torch.from_numpy(array).to(device) for array in job.inputs().values()]
+    plain = functools.partial(case.torch_function(lambda weight: weight.to(device)), *inputs)
+    calls: list[Callable[[], Any]] = [plain]
+
+    def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, memory_format=torch.channels_last) if tensor.dim() == 4 else tensor.to(device)
+
+    def attention_on(backend: SDPBackend) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return plain()
+
+    if case.has_layouts:
+        function = case.torch_function(channels_last)
+        if not job.on_cuda:
+            calls.append(lambda: function(*inputs).contiguous())
+        elif case.parameters.get("channels_last"):
+            calls.append(functools.partial(function, *inputs))
+        else:  # cuDNN may have its favourite layout for nothing.
+            calls.append(functools.partial(function, *map(channels_last, inputs)))
+    if case.kind == "attention" and job.on_cuda:
+        for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+            with contextlib.suppress(RuntimeError):  # Not every back end takes every type and shape.
+                attention_on(backend)
+                calls.append(functools.partial(attention_on, backend))
+    return Prepared(calls, torch.__version__)
+
+
+def prepare_metaschedule(job: Job) -> Prepared:
+    import os
+
+    os.environ["TVM_NUM_THREADS"] = str(job.threads)
+    import onnx
+    import tvm
+    from tvm import relax
+    from tvm.relax.frontend.onnx import from_onnx
+    from tvm.s_tir.meta_schedule import relax_integration
+
+    inputs = job.inputs()
+    target = tvm.target.Target(
+        {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), "num-cores": job.threads}
+    )
+    shapes = {name: list(array.shape) for name, array in inputs.items()}
+    module = from_onnx(onnx.load(job.onnx), shape_dict=shapes, keep_params_in_input=True)
+    module, parameters = relax.frontend.detach_params(module)
+    weights = parameters.get("main", [])
+    with target:
+        fused = relax.get_pipeline("zero")(relax.transform.DecomposeOpsForInference()(module))
+    tasks = len(relax_integration.extract_tasks(fused, target))
+    with tempfile.TemporaryDirectory(dir=job.folder) as work_dir:
+        started = time.perf_counter()
+        module = relax.get_pipeline(
+            "static_shape_tuning",
+            total_trials=job.trials * tasks,
+            max_trials_per_task=job.trials,
+            target=target,
+            work_dir=work_dir,
+            cpu_weight_prepack=bool(weights),
+        )(module)
+        tuning_seconds = time.perf_counter() - started
+    # It carries on in silence when every trial fails, and its unscheduled code would be no fair peer.
+    scheduled = sum(any(key.endswith("is_scheduled") for key in f.attrs.keys()) for f in module.functions.values())
+    if job.trials and not scheduled:
+        raise RuntimeError("MetaSchedule found no schedule that ran: give it more trials")
+    machine = relax.VirtualMachine(tvm.compile(module, target=target), tvm.cpu())
+    if weights:
+        weights = machine["main_transform_params"](weights)
+    arguments = [*map(tvm.runtime.tensor, inputs.values()), *weights]
+    return Prepared([functools.partial(machine["main"], *arguments)], tvm.__version__, tuning_seconds)
+
+
+SIDES = {
+    "kernsmith": prepare_kernsmith,
+    "onnxruntime": prepare_onnxruntime,
+    "openvino": prepare_openvino,
+    "pytorch": prepare_pytorch,
+    "metaschedule": prepare_metaschedule,
+}

@@ -1,0 +1,56 @@
+"""Sums up results. A ratio is a peer's time over kernsmith's, so above 1 kernsmith is faster."""
+
+from __future__ import annotations
+
+import statistics
+
+from benchmarks.harness import Result
+
+Results = dict[str, dict[str, Result]]  # By case, and then by side.
+
+BEST = "best peer"
+
+
+def ratios(sides: dict[str, Result]) -> dict[str, float]:
+    """For each peer that has a time, and for the best of them."""
+    ours = sides["kernsmith"].seconds
+    found = {name: each.seconds / ours for name, each in sides.items() if ours and each.seconds and name != "kernsmith"}
+    return found | {BEST: min(found.values())} if found else {}
+
+
+def geometric_means(results: Results) -> dict[str, tuple[float, int]]:
+    """Each peer's mean ratio, with the number of cases behind it."""
+    by_peer: dict[str, list[float]] = {}
+    for sides in results.values():
+        for peer, ratio in ratios(sides).items():
+            by_peer.setdefault(peer, []).append(ratio)
+    return {peer: (statistics.geometric_mean(values), len(values)) for peer, values in by_peer.items()}
+
+
+def cells(case: str, sides: dict[str, Result]) -> list[str]:
+    def time(result: Result) -> str:
+        if result.seconds is None:
+            return "failed"
+        tuning = f" ({result.tuning_seconds:.0f} s)" if result.tuning_seconds >= 0.5 else ""
+        return f"{result.seconds * 1e6:,.{2 if result.seconds < 1e-4 else 0}f}{tuning}"
+
+    ratio = ratios(sides).get(BEST)
+    return [case, *map(time, sides.values()), f"{ratio:.2f}x" if ratio else "-"]
+
+
+def table(results: Results) -> str:
+    """Markdown, with the worst ratio first."""
+    order = sorted(results, key=lambda case: ratios(results[case]).get(BEST, 0))
+    rows = [["Case", *results[order[0]], "Against the best"], *(cells(case, results[case]) for case in order)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["Microseconds for a call, with the tuning time in brackets. Above 1x, kernsmith is faster.", ""]
+    for name, *numbers in rows:
+        padded = [name.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=True))]
+        lines.append(f"| {' | '.join(padded)} |")
+    lines.append("")
+    for peer, (mean, count) in geometric_means(results).items():
+        lines.append(f"Geometric mean against {peer}: {mean:.2f}x, over {count} of {len(results)} cases")
+    for case, sides in results.items():
+        lines += [f"{name} failed on {case}: {result.error}" for name, result in sides.items() if result.error]
+    return "\n".join(lines)

@@ -1,0 +1,5 @@
+"""`python -m kernsmith` is the `kernsmith` command."""
+
+from kernsmith.cli import main
+
+raise SystemExit(main())

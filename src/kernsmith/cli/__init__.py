@@ -1,0 +1,5 @@
+"""The `kernsmith` command."""
+
+from kernsmith.cli.app import main
+
+__all__ = ["main"]
