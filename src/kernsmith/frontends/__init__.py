@@ -1,0 +1,1 @@
+"""Front ends: foreign formats, turned into modules."""
