@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.runtime.executable import Port
 from kernsmith.runtime.files import written_whole
@@ -31,7 +30,7 @@ def read_inputs(ports: Sequence[Port], texts: Sequence[str] | None) -> dict[str,
             raise Error(f"--input gives {name!r} twice")
         array = _read(path)
         # The format has no name for bfloat16, and keeps it as pairs of bytes.
-        is_bfloat16 = array.dtype == np.dtype("V2") and types[name] == DType.BFLOAT16.numpy
+        is_bfloat16 = array.dtype == np.dtype("V2") and types[name].name == "bfloat16"
         arrays[name] = array.view(types[name]) if is_bfloat16 else array
     return arrays
 

@@ -86,7 +86,7 @@ def is_dense(array: Array) -> bool:
 
 def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == DType.BFLOAT16.numpy:
+    if array.dtype.type.__name__ == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
