@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx_models import assert_agrees_with_onnxruntime, model_of, node_model, normal
+import scipy.special
+from onnx_models import assert_agrees_with_onnxruntime, compiled, model_of, node_model, normal
 
 import kernsmith as ks
 
@@ -157,6 +158,13 @@ def test_four_bit_weights_are_imported_packed(dtype, low):
     )
     assert_agrees_with_onnxruntime(model, {"x": normal(2, 7)})
     assert sorted(array.nbytes for array in ks.from_onnx(model).constants.values()) == [5, 18, 40]
+
+
+def test_bias_split_gelu():
+    # ONNX Runtime has this one only for GPUs.
+    values, gates = np.split(X + normal(4), 2, -1)
+    (got,) = compiled(*node_model("com.microsoft.BiasSplitGelu", [X, normal(4)]))
+    np.testing.assert_allclose(got, values * gates * scipy.special.ndtr(gates), 1e-4, 1e-6)
 
 
 def test_quantising_to_four_bits_saturates():

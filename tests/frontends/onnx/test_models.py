@@ -94,7 +94,7 @@ def test_all_unsupported_nodes_are_listed_at_once():
 @pytest.mark.parametrize(
     ("operator", "inputs", "options", "message"),
     [
-        ("Add", [normal(2), normal(2)], {"broadcast": 1, "opset": 6}, "attribute 'broadcast'"),
+        ("Add", [normal(2), normal(2)], {"broadcast": 1}, "attribute 'broadcast'"),
         ("ReduceSum", [normal(2)], {"axes": [0], "opset": 13}, "attribute 'axes'"),
         ("Softmax", [normal(2)], {"axis": 0.5}, "attribute 'axis'"),
         ("Shrink", [normal(2)], {"width": 1}, "attribute 'width'"),
@@ -116,9 +116,10 @@ def test_a_faulty_node_is_named_with_its_fault(operator, inputs, options, messag
         ks.from_onnx(node_model(operator, inputs, **options)[0])
 
 
-def test_an_opset_from_the_future_is_refused():
-    with pytest.raises(ks.Error, match="opset 999"):
-        ks.from_onnx(node_model("Relu", [normal(2)], opset=999)[0])
+@pytest.mark.parametrize("opset", [6, 999])
+def test_an_unknown_opset_is_refused(opset):
+    with pytest.raises(ks.Error, match=f"has opset {opset}"):
+        ks.from_onnx(node_model("Relu", [normal(2)], opset=opset)[0])
 
 
 def test_nodes_out_of_order_are_refused():
@@ -151,17 +152,19 @@ def test_a_branch_that_is_not_taken_may_hold_anything():
 
 def test_a_branch_on_data():
     model = model_of("""(float[3] x, bool flag) => (float[3] y) {
-        y = If(flag) <then_branch = a () => (float[3] r) { r = Neg(x) }, else_branch = b () => (float[3] s) { s = Exp(x) }>
+        y = If(flag) <then_branch = a () => (float[3] r) { r = Neg(x) },
+                      else_branch = b () => (float[3] s) { s = Exp(x) }>
     }""")
     assert_agrees_with_onnxruntime(model, *({"x": normal(3), "flag": np.array(flag)} for flag in (True, False)))
 
 
 LOOP = """(float[n, 3] x, float[3] first) => (float[3] last, float[n, 3] all) {
     shape = Shape<end: int = 1>(x)  count = Squeeze(shape)  go = Constant<value = bool {1}>()
-    last, all = Loop(count, go, first) <body = step (int64 i, bool on, float[3] state) => (bool more, float[3] next, float[3] seen) {
+    last, all = Loop(count, go, first) <body = step (int64 i, bool on, float[3] state)
+            => (bool more, float[3] next, float[3] seen) {
         row = Gather(x, i)  sum = Add(state, row)  next = Tanh(sum)  seen = Neg(next)  MORE
     }>
-}"""  # noqa: E501
+}"""
 
 
 def test_a_loop_of_run_time_length():

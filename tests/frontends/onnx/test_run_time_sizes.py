@@ -33,7 +33,8 @@ BODIES = {
     "expand": """to = Concat<axis: int = 0>(batch, minus, minus)  keep = Equal(to, minus)
         settled = Where(keep, ones, to)  y = Expand(table, settled)""",
     "causal mask": """square = Concat<axis: int = 0>(length, length)
-        full = ConstantOfShape<value = float[1] {1}>(square)  mask = Trilu<upper: int = 0>(full)  y = MatMul(mask, x)""",
+        full = ConstantOfShape<value = float[1] {1}>(square)
+        mask = Trilu<upper: int = 0>(full)  y = MatMul(mask, x)""",
     "size as a value": "n = Cast<to: int = 1>(count)  root = Sqrt(n)  y = Div(x, root)",
     "scaled size": """n = Cast<to: int = 1>(length)  scaled = Mul(n, half)  whole = Ceil(scaled)
         stop = Cast<to: int = 7>(whole)  y = Slice(x, zeros, stop, ones)""",
@@ -59,6 +60,20 @@ def test_agrees_at_every_size(name):
     feeds = [{"x": normal(batch, length, 6)} for batch, length in ((1, 1), (3, 7), (4, 16))]
     dims = {"b": ks.dim("b", max=4), "s": ks.dim("s", max=16)}
     assert_agrees_with_onnxruntime(model_with(BODIES[name]), *feeds, dims=dims)
+
+
+def test_attention_over_a_growing_cache():
+    model = model_of(
+        """(float[1, 4, s, 8] q, float[1, 2, s, 8] k, float[1, 2, past, 8] cache) => (y, keys, values) {
+            y, keys, values = Attention<is_causal = 1>(q, k, k, "", cache, cache)
+        }""",
+        opset=23,
+    )
+    feeds = [
+        {"q": normal(1, 4, new, 8), "k": normal(1, 2, new, 8), "cache": normal(1, 2, past, 8, seed=1)}
+        for new, past in ((5, 0), (1, 5), (3, 6))
+    ]
+    assert_agrees_with_onnxruntime(model, *feeds, dims={"s": ks.dim("s", max=8), "past": ks.dim("past", max=8)})
 
 
 @pytest.mark.parametrize(

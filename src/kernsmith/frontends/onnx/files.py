@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from onnx import TensorProto
 
-import onnx
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from onnx import TensorProto
 
 # Integers narrower than a byte: their bits, and the type that holds one once it is unpacked.
 PACKED_TYPES: dict[int, tuple[int, DType]] = {
@@ -35,13 +35,21 @@ def dtype_of(code: int) -> DType:
     return _TYPES[code]
 
 
+def _mapped(path: Path) -> NDArray[np.uint8]:
+    """A file's bytes, without a copy."""
+    try:
+        return np.asarray(np.memmap(path, np.uint8, "r")) if path.stat().st_size else np.empty(0, np.uint8)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+
+
 @dataclass
 class ModelFile:
     """A model, and the path that its external data is relative to."""
 
     proto: onnx.ModelProto
     path: Path | None
-    _mapped: dict[Path, NDArray[np.uint8]] = field(default_factory=dict)
+    _data_files: dict[Path, NDArray[np.uint8]] = field(default_factory=dict)
 
     @staticmethod
     def open(source: object) -> ModelFile:
@@ -50,9 +58,7 @@ class ModelFile:
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
             try:
-                model = ModelFile(onnx.load_model(path, format="protobuf", load_external_data=False), path)
-            except OSError as error:
-                raise Error(f"cannot read {path}: {error.strerror}") from None
+                model = ModelFile(onnx.ModelProto.FromString(_mapped(path).data), path)
             except DecodeError:
                 raise Error(f"{path} is truncated or is not an ONNX model: download or export it again") from None
         else:
@@ -99,11 +105,6 @@ class ModelFile:
             raise Error(f"external data {location!r} is missing: put it beside the model")
         if offset < 0 or offset + length > path.stat().st_size or int(entries.get("length", length)) < length:
             raise Error(f"external data {location!r} is truncated: download or export it again")
-        if length == 0:
-            return np.empty(0, np.uint8)
-        if path not in self._mapped:
-            try:
-                self._mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
-            except OSError as error:
-                raise Error(f"cannot read {path}: {error.strerror}") from None
-        return self._mapped[path][offset : offset + length]
+        if path not in self._data_files:
+            self._data_files[path] = _mapped(path)
+        return self._data_files[path][offset : offset + length]

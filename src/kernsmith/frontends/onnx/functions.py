@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import onnx
+from onnx.defs import OpSchema
+
 from kernsmith.frontends.onnx.files import TYPE_CODES
 from kernsmith.ir.errors import Error
 from kernsmith.lang import Tensor
-from onnx.defs import OpSchema
 
 EXPANDED = frozenset(
     [("ai.onnx.preview", "FlexAttention")]

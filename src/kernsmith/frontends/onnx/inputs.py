@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 
 import onnx
+
 from kernsmith import lang
 from kernsmith.frontends.onnx.files import dtype_of
 from kernsmith.ir.errors import Error

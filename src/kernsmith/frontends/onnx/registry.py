@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar, get_args, get_type_hints
 
+import onnx
 from numpy.typing import NDArray
 
-import onnx
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent
 from kernsmith.lang import Tensor

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequenc
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numpy.typing import NDArray
-
 import onnx
+from numpy.typing import NDArray
+from onnx import AttributeProto, NodeProto, TensorProto
+
 from kernsmith import lang, ops
 from kernsmith.frontends.onnx import operators  # noqa: F401  Importing it fills the table.
 from kernsmith.frontends.onnx.files import PACKED_TYPES, ModelFile
@@ -21,8 +22,8 @@ from kernsmith.frontends.onnx.registry import TRANSLATORS
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent
 from kernsmith.lang import Tensor
-from onnx import AttributeProto, NodeProto, TensorProto
 
+OLDEST_OPSET = 7
 DEEPEST_NESTING = 32
 
 
@@ -236,7 +237,11 @@ def _domain(name: str) -> str:
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {_domain(entry.domain): entry.version for entry in imports}
     newest = onnx.defs.onnx_opset_version()
-    if not 1 <= opsets.get("", newest) <= newest:
+    if opsets.get("", newest) < OLDEST_OPSET:
+        raise Error(
+            f"the model has opset {opsets['']}: bring it to {OLDEST_OPSET} or later with onnx.version_converter"
+        )
+    if opsets.get("", newest) > newest:
         raise Error(f"the model has opset {opsets['']}, and the installed onnx package knows {newest}: upgrade it")
     return opsets
 

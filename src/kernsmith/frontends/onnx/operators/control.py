@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnx import GraphProto
+
 from kernsmith import lang, ops
 from kernsmith.frontends.onnx.known import DependsOnInput
 from kernsmith.frontends.onnx.registry import Ints, Node, operator
@@ -11,7 +13,6 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent, greatest
 from kernsmith.lang import Scalar, Tensor, Value
 from kernsmith.ops.recurrent import last_state
-from onnx import GraphProto
 
 
 @operator("If", limits="A condition that depends on data runs both branches, whose results must have equal shapes")

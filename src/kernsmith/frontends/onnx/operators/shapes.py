@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-
 import onnx
+
 from kernsmith import lang, ops
 from kernsmith.frontends.onnx.files import dtype_of
 from kernsmith.frontends.onnx.known import Ratio
