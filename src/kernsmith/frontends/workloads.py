@@ -207,7 +207,7 @@ def _parts(source: str) -> dict[str, Callable[[_Maker], Tensor]]:
             parts |= {f"yolo{layer}": partial(_yolo, layer) for layer in range(int(span[1]), last + 1)}
         else:
             raise Error(
-                f"unknown workload {source!r}: use yolo:1 to yolo:{len(YOLO_LAYERS)}, a range such as yolo:1-{len(YOLO_LAYERS)}, "
+                f"unknown workload {source!r}: use yolo:1 to yolo:{len(YOLO_LAYERS)}, a range such as yolo:3-5, "
                 f"or op: and one of {', '.join(OPERATORS)}"
             )
     return parts

@@ -1,0 +1,48 @@
+"""PyTorch models, through `torch.export`. Importing this package does not import torch."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernsmith.ir.errors import Error
+from kernsmith.ir.size import Extent
+from kernsmith.lang import Module
+
+__all__ = ["from_pt2", "from_torch"]
+
+
+def from_torch(
+    module_or_exported_program: Any,
+    example_args: Any = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Mapping[str, Sequence[Extent]] | None = None,
+    dims: Mapping[str, Extent] | None = None,
+) -> Module:
+    """The module that computes what a PyTorch module or an exported program does. It shares the weights' memory.
+
+    `shapes` gives inputs, by name, shapes that may hold `ks.dim`s. `dims` gives single sizes that an exported program
+    leaves open, each named `INPUT.AXIS`.
+    """
+    _require_torch()
+    from kernsmith.frontends.torch.exporting import exported
+    from kernsmith.frontends.torch.programs import translated
+
+    program = exported(module_or_exported_program, example_args, example_kwargs or {}, shapes or {})
+    return translated(program, shapes or {}, dims or {})
+
+
+def from_pt2(path: str | os.PathLike[str], dims: Mapping[str, Extent] | None = None) -> Module:
+    """The module in a file that `torch.export.save` wrote. PyTorch may unpickle it: load only trusted files."""
+    _require_torch()
+    from kernsmith.frontends.torch.exporting import loaded
+
+    return from_torch(loaded(path), dims=dims)
+
+
+def _require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise Error("reading PyTorch models needs PyTorch: pip install 'kernsmith[torch]'")

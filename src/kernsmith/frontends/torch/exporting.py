@@ -1,0 +1,80 @@
+"""Getting an exported program, with its operators reduced to those that have a translation."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from kernsmith.frontends.torch.operators import KEPT_WHOLE
+from kernsmith.ir.errors import Error
+from kernsmith.ir.size import Extent, Size, greatest, least
+
+
+def loaded(path: str | os.PathLike[str]) -> ExportedProgram:
+    if not zipfile.is_zipfile(path):
+        cause = "it is truncated, or not from torch.export.save" if os.path.isfile(path) else "there is no such file"
+        raise Error(f"cannot read {os.fspath(path)!r}: {cause}")
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise Error(f"cannot read {os.fspath(path)!r} as an exported program: {error}") from error
+
+
+def exported(
+    model: Any, args: Any, kwargs: Mapping[str, Any], shapes: Mapping[str, Sequence[Extent]]
+) -> ExportedProgram:
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
+        raise Error(f"from_torch takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            # Export warns about its own use of PyTorch's deprecated internals.
+            warnings.simplefilter("ignore", FutureWarning)
+            if isinstance(model, torch.nn.Module):
+                args = tuple(args) if isinstance(args, tuple | list) else (args,)
+                open_sizes = _open_sizes(model, args, kwargs, shapes) if shapes else None
+                model = torch.export.export(model, args, dict(kwargs), dynamic_shapes=open_sizes)
+            decompositions = torch.export.default_decompositions()
+            for operator in [op for op in decompositions.keys() if op.overloadpacket.__name__ in KEPT_WHOLE]:
+                decompositions.pop(operator)
+            program: ExportedProgram = model.run_decompositions(decompositions)
+            return program
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"torch.export cannot trace the model with these arguments: {error}") from error
+
+
+def _open_sizes(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], shapes: Mapping[str, Sequence[Extent]]
+) -> Any:
+    """Export proves that one graph serves the whole range of each size, or says which test in the model forbids it."""
+    tensors: dict[str, Any] = {}
+    for name, value in inspect.signature(model.forward).bind(*args, **kwargs).arguments.items():
+        match value:
+            case tuple() | list():
+                tensors |= {f"{name}_{position}": item for position, item in enumerate(value)}
+            case dict() if name not in kwargs:
+                tensors |= value
+            case _:
+                tensors[name] = value
+    symbols: dict[Size, Any] = {}
+    open_sizes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for name, shape in shapes.items():
+        if not isinstance(tensor := tensors.get(name), torch.Tensor):
+            raise Error(f"shapes= names {name!r}, but the model's inputs are {', '.join(map(repr, tensors))}")
+        axes = {}
+        for axis, (extent, example) in enumerate(zip(shape, tensor.shape, strict=False)):
+            if isinstance(extent, Size):
+                if example < 2:
+                    raise Error(f"export takes a size of {example} for a constant: make axis {axis} of {name!r} longer")
+                bounds = {"min": least(extent), "max": greatest(extent)}
+                axes[axis] = symbols.setdefault(extent, torch.export.Dim(f"size{len(symbols)}", **bounds))
+        open_sizes[tensor] = axes
+    return open_sizes

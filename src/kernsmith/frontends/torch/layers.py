@@ -1,0 +1,163 @@
+"""ATen's products, convolutions, pools, norms and resampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kernsmith import ops
+from kernsmith.ir.errors import Error
+from kernsmith.lang import Tensor
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1:
+        return ops.matmul(a, b, bias)
+    scaled = ops.multiply(ops.matmul(a, b), alpha)
+    return ops.add(scaled, ops.multiply(bias, beta)) if beta else scaled
+
+
+def _each(values: int | Sequence[int]) -> Any:
+    """One value stands for every axis."""
+    return values if isinstance(values, int) else values[0] if len(values) == 1 else list(values)
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    steps, border, spacing = map(_each, (stride, padding, dilation))
+    if transposed:
+        return ops.conv_transpose(x, weight, bias, steps, border, _each(output_padding), spacing, groups)
+    return ops.conv(x, weight, bias, steps, border, spacing, groups)
+
+
+def _batched(rank: int, x: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor:
+    """PyTorch's pools also take a tensor with no batch axis."""
+    return pool(x) if x.ndim == rank + 2 else ops.squeeze(pool(ops.unsqueeze(x, 0)), 0)
+
+
+def _max_pool(
+    rank: int, x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[Tensor]:
+    window = (_each(size), _each(stride or size), _each(padding), _each(dilation), ceil_mode)
+    return [
+        _batched(rank, x, lambda images: ops.max_pool(images, *window)),
+        _batched(rank, x, lambda images: ops.max_pool_positions(images, *window)),
+    ]
+
+
+def _avg_pool(
+    rank: int,
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    if divisor_override is not None:
+        raise Error("divisor_override is not supported: scale the result instead")
+    window = (_each(size), _each(stride or size), _each(padding), 1, ceil_mode, count_include_pad)
+    return _batched(rank, x, lambda images: ops.avg_pool(images, *window))
+
+
+def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    return _batched(len(sizes), x, lambda images: ops.adaptive_avg_pool(images, sizes))
+
+
+def _batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, momentum: float, epsilon: float
+) -> tuple[Tensor, None, None]:
+    return ops.batch_norm(x, mean, variance, weight, bias, epsilon), None, None
+
+
+def _batch_norm_by_itself(
+    x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, epsilon: float
+) -> tuple[Tensor, None, None]:
+    mean, variance = (ops.reshape(moment, [-1]) for moment in ops.moments(x, [0, *range(2, x.ndim)]))
+    return _batch_norm(x, weight, bias, mean, variance, momentum, epsilon)
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enable: bool = True
+) -> Tensor:
+    return ops.layer_norm(x, weight, bias, range(-len(shape), 0), eps)
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    epsilon = float(np.finfo(x.dtype.arithmetic.numpy).eps) if eps is None else eps
+    return ops.rms_norm(x, weight, range(-len(shape), 0), epsilon)
+
+
+def _group_norm(
+    x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
+) -> Tensor:
+    return ops.group_norm(x, groups, weight, bias, eps)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout_p:
+        raise Error("dropout is for training: call .eval() on the model")
+    return ops.attention(query, key, value, attn_mask, causal=is_causal, scale=scale, offset=0)
+
+
+def _nearest(x: Tensor, size: Any, factors: Sequence[float] | None, *, out: Tensor) -> Tensor:
+    return ops.resize(x, out.shape[2:], scales=factors, transform="asymmetric", rounding="floor")
+
+
+def _interpolated(
+    mode: str, x: Tensor, size: Any, align_corners: bool, factors: Sequence[float] | None, *, out: Tensor
+) -> Tensor:
+    if align_corners:
+        return ops.resize(x, out.shape[2:], mode=mode, transform="align_corners")
+    return ops.resize(x, out.shape[2:], mode=mode, scales=factors)
+
+
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    return ops.grid_sample(
+        x, grid, ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding], align_corners
+    )
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("mm", "bmm", "matmul"), ops.matmul),
+    "addmm": _addmm,
+    "linear": ops.linear,
+    "einsum": lambda equation, operands, path=None: ops.einsum(equation, *operands),
+    "convolution": _convolution,
+    **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
+    **{f"avg_pool{rank}d": partial(_avg_pool, rank) for rank in (2, 3)},
+    **{f"_adaptive_avg_pool{rank}d": _adaptive_avg_pool for rank in (2, 3)},
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    "_native_batch_norm_legit.no_stats": _batch_norm_by_itself,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+    "scaled_dot_product_attention": _attention,
+    **{f"upsample_nearest{rank}d.vec": _nearest for rank in (1, 2, 3)},
+    **{f"upsample_{name}.vec": partial(_interpolated, "linear") for name in ("linear1d", "bilinear2d", "trilinear3d")},
+    "upsample_bicubic2d.vec": partial(_interpolated, "cubic"),
+    **{f"grid_sampler_{rank}d": _grid_sample for rank in (2, 3)},
+}
