@@ -1,0 +1,229 @@
+"""Databases of tuning records: in a folder, in memory, or an ordered union of several."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+from kernsmith.ir.errors import Error
+from kernsmith.ir.graph import Task
+from kernsmith.targets import Target
+from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.store import Store
+
+FILE_NAME = "tuning.sqlite"
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_COLUMNS = frozenset(("task_key", "target", "precision", "family", "failed", "is_default"))
+_BEST_FIRST = "beaten, seconds, rowid"
+_PLACES = f"""SELECT id, record, beaten, rowid AS age,
+    row_number() OVER (PARTITION BY task_key, target, precision ORDER BY {_BEST_FIRST}) AS place FROM records"""
+
+logger = logging.getLogger("kernsmith")
+
+
+def cache_folder() -> Path:
+    """Where records go when no `work_dir` is given."""
+    import platformdirs
+
+    return Path(os.environ.get("KERNSMITH_CACHE") or platformdirs.user_cache_dir("kernsmith"))
+
+
+class Database:
+    """The records in a folder, by default the user's cache. Any number of processes may read and write it at once.
+
+    Methods that take `**where` keep the records with the given `task_key`, `target`, `precision`, `family`,
+    `failed` or `is_default`.
+    """
+
+    def __init__(self, work_dir: PathLike | None = None) -> None:
+        if not isinstance(work_dir, str | os.PathLike | None):
+            raise Error(f"a database is a Database or the path of its folder, not {type(work_dir).__name__}")
+        folder = (cache_folder() if work_dir is None else Path(work_dir)).expanduser().absolute()
+        if os.path.isfile(folder):
+            raise Error(f"{folder} is a file: a database is named by its folder, which holds {FILE_NAME}")
+        self._store = Store(folder / FILE_NAME)
+        self.records(limit=0)  # A damaged file is reported now, before any work depends on it.
+
+    @staticmethod
+    def in_memory() -> Database:
+        """An empty database that touches no file."""
+        database = object.__new__(Database)
+        database._store = Store(None)
+        return database
+
+    @staticmethod
+    def of(source: Database | PathLike | None) -> Database:
+        return source if isinstance(source, Database) else Database(source)
+
+    @property
+    def path(self) -> Path | None:
+        """The file that new records go to; None in memory."""
+        return self._store.path
+
+    def __repr__(self) -> str:
+        return f"Database({str(self.path.parent)!r})" if self.path else "Database.in_memory()"
+
+    def records(self, limit: int | None = None, **where: str | bool) -> list[TuningRecord]:
+        """Successes and failures, oldest first; with a limit, only the newest."""
+        statement = f"SELECT id, record, beaten FROM records {_condition(where)} ORDER BY rowid DESC LIMIT ?"
+        return self._read(statement, *where.values(), -1 if limit is None else limit)[::-1]
+
+    def best_records(self, count: int = 1, **where: str | bool) -> list[TuningRecord]:
+        """The `count` best successes for each task, target and precision, best first."""
+        where["failed"] = False
+        statement = (
+            f"SELECT id, record, beaten FROM ({_PLACES} {_condition(where)}) WHERE place <= ? ORDER BY place, age"
+        )
+        return self._read(statement, *where.values(), count)
+
+    def get_all_tuning_records(self) -> list[TuningRecord]:
+        """Every successful trial, oldest first."""
+        return self.records(failed=False)
+
+    def failures(self) -> list[TuningRecord]:
+        """Every failed trial, oldest first. Each has its reason as `failure`, and no times."""
+        return self.records(failed=True)
+
+    def get_top_k(
+        self, task: Task | TuningRecord | str, top_k: int = 1, target: Target | str | None = None
+    ) -> list[TuningRecord]:
+        """The best records of a task, best first. It is given as a Task, by one of its records, or by name."""
+        from kernsmith.graph import task_key
+
+        if top_k < 0:
+            raise Error(f"top_k must not be negative, and is {top_k}")
+        where: dict[str, str | bool] = {}
+        if isinstance(task, TuningRecord):
+            where = {"task_key": task.task_key, "target": task.target, "precision": task.precision}
+        elif isinstance(task, Task):
+            where = {"task_key": task_key(task)}
+        if target is not None:
+            where["target"] = Target.of(target).key
+        found = self.best_records(top_k, **where)
+        return [record for record in found if not isinstance(task, str) or record.task_name == task][:top_k]
+
+    def add(self, records: Iterable[TuningRecord]) -> int:
+        """Store all of the records or none. Returns how many were not here already."""
+        rows = [_row(record) for record in records]
+        with self._store.writing() as connection:
+            return connection.executemany("INSERT OR IGNORE INTO records VALUES (?,?,?,?,?,?,?,?,?,?)", rows).rowcount
+
+    def settle(self, winner: TuningRecord, finalists: Sequence[TuningRecord]) -> None:
+        """Store the finalists' new times, and put the winner before every other record of its task."""
+        with self._store.writing() as connection:
+            connection.executemany(
+                "INSERT INTO records VALUES (?,?,?,?,?,?,?,?,?,?) ON CONFLICT (id)"
+                " DO UPDATE SET failed = excluded.failed, seconds = excluded.seconds, record = excluded.record",
+                map(_row, finalists),
+            )
+            connection.execute(
+                "UPDATE records SET beaten = id != ? WHERE task_key = ? AND target = ? AND precision = ?",
+                (winner.id, winner.task_key, winner.target, winner.precision),
+            )
+
+    def merge(self, other: Database | PathLike) -> int:
+        """Add another database's records, failures included. Returns how many were new."""
+        source = Database.of(other)
+        if not isinstance(other, Database) and source.path and not source.path.exists():
+            raise Error(f"there is no tuning database in {source.path.parent}")
+        return self.add(source.records())
+
+    def dump_pruned(self, destination: Database | PathLike) -> Database:
+        """Add the best record of each task to the destination, which then compiles to the same tuned kernels."""
+        pruned = Database.of(destination)
+        pruned.add(self.best_records())
+        return pruned
+
+    def prune(self) -> int:
+        """Delete all but the best record of each task. Returns how many went."""
+        if not self.records(limit=1):
+            return 0
+        with self._store.writing() as connection:
+            kept = f"SELECT id FROM ({_PLACES} WHERE NOT failed) WHERE place = 1"
+            removed = connection.execute(f"DELETE FROM records WHERE id NOT IN ({kept})").rowcount
+        self._store.shrink()
+        return removed
+
+    def export_jsonl(self, path: PathLike) -> int:
+        """Write every record as one line of JSON. Returns how many."""
+        from kernsmith.runtime.files import written_whole
+
+        records = self.records()
+        with written_whole(path) as partial:
+            partial.write_text("".join(json.dumps(record.to_json()) + "\n" for record in records))
+        return len(records)
+
+    def import_jsonl(self, path: PathLike) -> int:
+        """Add the records of an exported file, all or none. Returns how many were new."""
+        try:
+            lines = Path(path).read_bytes().splitlines()
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from None
+        records = []
+        for number, line in enumerate(lines, 1):
+            try:
+                records += [_parsed(line)] if line.strip() else []
+            except Error as error:
+                raise Error(f"cannot import line {number} of {path}: {error}. Nothing was imported") from None
+        return self.add(records)
+
+    def _read(self, statement: str, *values: object) -> list[TuningRecord]:
+        records = []
+        for identity, text, beaten in self._store.query(statement, values):
+            try:
+                records.append(replace(_parsed(text), beaten=bool(beaten)))
+            except Error as error:
+                logger.warning("skipped the record %r in %s: %s", identity, self.path, error)
+        return records
+
+
+class UnionDatabase(Database):
+    """Several databases read as one. For each task the first that has records decides; writes go to the first."""
+
+    def __init__(self, *members: Database | PathLike) -> None:
+        if not members:
+            raise Error("a union needs at least one database")
+        self.members = tuple(map(Database.of, members))
+        self._store = self.members[0]._store
+
+    def __repr__(self) -> str:
+        return f"UnionDatabase({', '.join(map(repr, self.members))})"
+
+    def records(self, limit: int | None = None, **where: str | bool) -> list[TuningRecord]:
+        found: dict[str, TuningRecord] = {}
+        for member in self.members:
+            for record in member.records(None if limit is None else limit - len(found), **where):
+                found.setdefault(record.id, record)
+        return list(found.values())
+
+    def best_records(self, count: int = 1, **where: str | bool) -> list[TuningRecord]:
+        tasks: dict[tuple[str, str, str], dict[str, TuningRecord]] = {}
+        for member in self.members:
+            for record in member.best_records(count, **where):
+                tasks.setdefault((record.task_key, record.target, record.precision), {}).setdefault(record.id, record)
+        return [record for found in tasks.values() for record in list(found.values())[:count]]
+
+
+def _condition(where: dict[str, str | bool]) -> str:
+    if unknown := where.keys() - _COLUMNS:
+        raise Error(f"records cannot be selected by {min(unknown)!r}: use {', '.join(sorted(_COLUMNS))}")
+    return "WHERE " + " AND ".join(f"{column} = ?" for column in where) if where else ""
+
+
+def _row(record: TuningRecord) -> tuple[object, ...]:
+    selected_by = record.task_key, record.target, record.precision, record.family
+    state = record.failure is not None, not record.point, record.beaten, record.seconds
+    return record.id, *selected_by, *state, json.dumps(record.to_json())
+
+
+def _parsed(text: str | bytes) -> TuningRecord:
+    try:
+        return TuningRecord.from_json(json.loads(text))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Error(f"it is not valid JSON ({error})") from None

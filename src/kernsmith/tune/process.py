@@ -1,0 +1,153 @@
+"""Disposable worker processes: an object served in a plain subprocess, and replaced when that dies or hangs."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from kernsmith.ir.errors import Error
+
+_START_SECS = 120.0
+_PARENT_POLL_SECS = 0.2
+_MESSAGE_BYTES = 2000
+# Idle BLAS and OpenMP threads spin, on the cores that a candidate is being timed on.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class TrialError(Error):
+    """A candidate could not be built or run, or gave a wrong answer. The message is stored as the trial's failure."""
+
+
+class Worker:
+    """Calls the methods of `service(*arguments)` in another process, which starts at once and dies with this one.
+
+    `service` is written "module:Class", so that only the worker imports it. One thread calls at a time; any may close.
+    """
+
+    def __init__(self, service: str, *arguments: Any) -> None:
+        self._greeting = service, arguments
+        self._lock = threading.Lock()
+        self._closed = False
+        self._start()
+
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """The method's result. Whatever goes wrong is a TrialError; starting up does not count against the timeout."""
+        with self._lock:
+            if self._closed:
+                raise TrialError("tuning has stopped")
+            if self._process.poll() is not None:
+                self._release()
+                self._start()
+        if not self._ready:
+            self._exchange(self._greeting, _START_SECS)
+            self._ready = True
+        return self._exchange((method, arguments), timeout)
+
+    def discard(self) -> None:
+        """End the process, whose state is no longer trusted. The next call gets a new one."""
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        """End the process for good. A call in progress fails."""
+        with self._lock:
+            self._closed = True
+            self.discard()
+
+    def __del__(self) -> None:
+        # Not in `close`, when another thread may still be reading.
+        with suppress(AttributeError):
+            self._release()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._output = tempfile.TemporaryFile()
+        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **_ONE_THREAD, "PYTHONPATH": search_path},
+                start_new_session=True,  # Ctrl-C is the parent's to handle.
+            )
+        self._connection = Connection(ours.detach())
+        self._ready = False
+
+    def _release(self) -> None:
+        self._connection.close()
+        self._output.close()
+
+    def _exchange(self, message: Any, timeout: float | None) -> Any:
+        try:
+            self._connection.send(message)
+            started = time.monotonic()
+            # The wait is rounded up to a millisecond, which a very short limit must not gain from.
+            if not self._connection.poll(timeout) or (timeout and time.monotonic() - started > timeout):
+                self.discard()
+                raise TrialError(f"timed out after {timeout:.3g} s")
+            outcome, value = self._connection.recv()
+        except (EOFError, OSError):
+            raise TrialError(self._post_mortem()) from None
+        if outcome == "returned":
+            return value
+        if outcome == "broke" or not self._ready:
+            self.discard()
+        raise TrialError(value)
+
+    def _post_mortem(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self.discard()
+        status = self._process.returncode
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _MESSAGE_BYTES))
+        last_words = self._output.read().decode(errors="replace").strip()
+        return f"the worker crashed ({cause})" + (f": {last_words}" if last_words else "")
+
+
+def serve(descriptor: int, parent: int) -> None:
+    """The worker's side: answer calls until the parent goes."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are expected, and reported through the parent.
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    connection = Connection(descriptor)
+    service = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            message = connection.recv_bytes()
+            try:
+                name, arguments = pickle.loads(message)
+                if service is None:
+                    module, _, attribute = name.partition(":")
+                    service, result = getattr(importlib.import_module(module), attribute)(*arguments), None
+                else:
+                    result = getattr(service, name)(*arguments)
+                reply = pickle.dumps(("returned", result))
+            except Error as error:
+                reply = pickle.dumps(("refused", str(error)))
+            except Exception as error:
+                reply = pickle.dumps(("broke", f"{type(error).__name__}: {error}"))
+            connection.send_bytes(reply)
+    os._exit(0)
+
+
+def _follow(parent: int) -> None:
+    """Exit when the parent has, even while the main thread is stuck in a kernel."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_SECS)
+    os._exit(1)
