@@ -156,7 +156,8 @@ def scatters_and_scans():
     x, rows = ks.placeholder((6, 4), name="x"), ks.placeholder((3,), "int64", "rows")
     base, updates = ops.transpose(ops.exp(x)), ops.relu(dense(x, 6))
     placed = ks.scatter(base, (3, 6), lambda n, j: ((rows[n] % 4, j), updates[n, j]), combine="add")
-    return ks.function([x, rows], [ops.cumsum(ops.tanh(placed), 1), ops.argmax(placed, 0)])
+    marked = ks.scatter(weight(11), (3,), lambda n: ((rows[n],), x[n, 0]))
+    return ks.function([x, rows], [ops.cumsum(ops.tanh(placed), 1), ops.argmax(placed, 0), marked])
 
 
 @model

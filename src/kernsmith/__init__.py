@@ -7,6 +7,7 @@ _HOMES = {
     "api": ["ScheduledModule", "apply_database", "compile", "extract_tasks"],
     "frontends.onnx": ["from_onnx"],
     "frontends.script": ["from_script"],
+    "frontends.torch": ["from_torch"],
     "ir.errors": ["CompilerError", "Error", "ScheduleError"],
     "runtime": ["Executable", "load"],
     "schedule": ["Schedule"],
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from kernsmith.api import *  # noqa: F403
     from kernsmith.frontends.onnx import from_onnx as from_onnx
     from kernsmith.frontends.script import from_script as from_script
+    from kernsmith.frontends.torch import from_torch as from_torch
     from kernsmith.ir.errors import CompilerError as CompilerError
     from kernsmith.ir.errors import Error as Error
     from kernsmith.ir.errors import ScheduleError as ScheduleError

@@ -95,6 +95,13 @@ def test_a_norm_keeps_its_squares_and_a_gate_joins_the_epilogue():
     assert [len(task.outputs) for task in tasks] == [1] * 5
 
 
+def test_upsampling_is_stored_before_a_window_but_a_cast_is_not():
+    x = ks.placeholder((1, 4, 5, 5))
+    upsampling, convolution = model_of([x], [conv_norm(ops.resize(x, (10, 10)), 6, 3)]).tasks
+    assert not has_quotient(upsampling) and not has_quotient(convolution)
+    assert Op.SELECT not in operations(only_task([x], [conv_norm(x, 6, 3)], precision="float16"))
+
+
 def test_maps_and_views_become_one_flat_stage():
     x, y = ks.placeholder((BATCH, 1, LENGTH, 6)), ks.placeholder((BATCH, LENGTH, 2, 3))
     task = only_task([x, y], [ops.relu(ops.add(ops.reshape(ops.exp(x), y.shape), y))])

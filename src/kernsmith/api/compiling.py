@@ -13,7 +13,6 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Graph, Task
 from kernsmith.runtime import Executable
 from kernsmith.schedule import Schedule
-from kernsmith.spaces import default_space
 from kernsmith.targets import Target
 from kernsmith.tune.database import Database
 from kernsmith.tune.lookup import best_schedules
@@ -59,14 +58,8 @@ def compile(
             raise Error("the module is already scheduled: pass precision= to apply_database, or leave it out")
     else:
         scheduled = apply_database(module, "cpu" if target is None else target, database, precision)
-    model = with_aliases(scheduled.model, alias)
-    programs = dict(scheduled.programs)
-    for task in model.tasks:
-        if task not in programs:
-            schedule = Schedule(task, scheduled.target)
-            default_space(schedule)
-            programs[task] = schedule.program, "default"
-    return Executable(assemble(model, scheduled.target, programs))
+    model, from_records = with_aliases(scheduled.model, alias), not isinstance(module, Schedule)
+    return Executable(assemble(model, scheduled.target, scheduled.programs, from_records))
 
 
 def _by_hand(schedule: Schedule) -> ScheduledModule:

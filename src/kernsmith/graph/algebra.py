@@ -11,6 +11,7 @@ from kernsmith.ir.expr import (
     Apply,
     Const,
     Expr,
+    Holds,
     IndexValue,
     Op,
     Tensor,
@@ -18,6 +19,7 @@ from kernsmith.ir.expr import (
     cast,
     holds,
     index_value,
+    select,
 )
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index
@@ -50,16 +52,19 @@ def reduced(node: Expr) -> Expr:
             return multiplied(node)
         case Op.SELECT, (_, then, otherwise) if then == otherwise:
             return then
+        case Op.SELECT, (Holds() as inside, Apply(Op.CAST, (x,)), Const(0)):
+            # Padding belongs to the read, where schedules look for it.
+            return cast(reduced(select(inside, x, Const(0, x.dtype))), node.dtype)
         case Op.CAST, (x,) if x.dtype is node.dtype:
             return x
-        case Op.CAST, (Apply(Op.CAST, (x,), wide),) if holds_exactly(wide, x.dtype):
+        case Op.CAST, (Apply(Op.CAST, (x,), wide),) if _holds_exactly(wide, x.dtype):
             # Out of range, a float saturates where an integer wraps.
             if node.dtype.is_float or wide.is_float == x.dtype.is_float or x.dtype is node.dtype:
                 return cast(x, node.dtype)
     return _on_indices(node) or node
 
 
-def holds_exactly(wide: DType, narrow: DType) -> bool:
+def _holds_exactly(wide: DType, narrow: DType) -> bool:
     """Whether every value of one type is a value of the other."""
     if narrow is DType.BOOL:
         return True
@@ -70,7 +75,7 @@ def holds_exactly(wide: DType, narrow: DType) -> bool:
 
 def _as_index(value: Expr) -> Index | None:
     match value:
-        case IndexValue(index) if least(index.bounds[0]) > -_LARGEST_INDEX < -greatest(index.bounds[1]):
+        case IndexValue(index) if max(-least(index.bounds[0]), greatest(index.bounds[1])) < _LARGEST_INDEX:
             return index
         case Const(number, DType.INT64) if abs(number) < _LARGEST_INDEX:
             return Index.of(int(number))

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kernsmith.graph.partition import Call, Partition, calling
+from kernsmith.graph.partition import Call, Partition, calling, sharing_tasks
 from kernsmith.graph.rewriting import copying, reads_of
 from kernsmith.graph.updates import as_scatter
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Tensor
+from kernsmith.ir.graph import Task
 from kernsmith.ir.size import greatest
 from kernsmith.ir.stage import Scatter
 
@@ -28,6 +29,7 @@ def with_aliases(model: Partition, alias: Mapping[Any, Any] | None) -> Partition
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         raise Error("alias names an input or an output twice: give each output an input of its own")
     calls = list(model.calls)
+    scatters = {task: scatter for task in model.tasks if (scatter := _as_update(task)) is not None}
     copies: list[Call] = []
     for output, source in ((model.outputs[o], model.inputs[i]) for o, i in pairs):
         if output.shape != source.shape or output.dtype is not source.dtype:
@@ -35,7 +37,7 @@ def with_aliases(model: Partition, alias: Mapping[Any, Any] | None) -> Partition
                 f"cannot alias {output.name!r}, {output.dtype} of shape {output.shape}, to {source.name!r}, "
                 f"{source.dtype} of shape {source.shape}: give a cache its full capacity, and update it with ks.scatter"
             )
-        if chain := _updates_between(source, output, calls, model):
+        if chain := _updates_between(source, output, calls, scatters, model):
             renamed = {call.results[0]: output for call in chain.values()}
             calls = [chain.get(position, call) for position, call in enumerate(calls)]
         else:
@@ -46,7 +48,7 @@ def with_aliases(model: Partition, alias: Mapping[Any, Any] | None) -> Partition
             replace(call, arguments=_renamed(call.arguments, renamed), results=_renamed(call.results, renamed))
             for call in calls
         ]
-    return replace(model, calls=(*calls, *copies), aliases=tuple(pairs))
+    return replace(model, calls=(*calls, *sharing_tasks(copies)), aliases=tuple(pairs))
 
 
 def _position(wanted: Any, tensors: Sequence[Tensor], role: str) -> int:
@@ -65,23 +67,35 @@ def _renamed(tensors: Sequence[Tensor], names: Mapping[Tensor, Tensor]) -> tuple
     return tuple(names.get(tensor, tensor) for tensor in tensors)
 
 
-def _updates_between(source: Tensor, output: Tensor, calls: Sequence[Call], model: Partition) -> dict[int, Call]:
+def _updates_between(
+    source: Tensor,
+    output: Tensor,
+    calls: Sequence[Call],
+    scatters: Mapping[Task, tuple[Task, Tensor]],
+    model: Partition,
+) -> dict[int, Call]:
     """The calls from the input to the output, made to work in place, if each is a scatter and its base's last use."""
     makers = {tensor: position for position, call in enumerate(calls) for tensor in call.results}
     last_uses = {tensor: position for position, call in enumerate(calls) for tensor in call.arguments}
     chain: dict[int, Call] = {}
     tensor = output
     while tensor is not source:
-        if (position := makers.get(tensor)) is None or (chain and tensor in model.outputs):
+        position = makers.get(tensor)
+        if position is None or calls[position].task not in scatters or (chain and tensor in model.outputs):
             return {}
         call = calls[position]
-        node, *others = call.task.nodes
-        scatter = as_scatter(node) or node
-        if others or not isinstance(scatter, Scatter) or reads_of(scatter, scatter.base):
-            return {}
-        tensor = call.arguments[call.task.inputs.index(scatter.base)]
+        task, base = scatters[call.task]
+        tensor = call.arguments[task.inputs.index(base)]
         if last_uses[tensor] != position or call.arguments.count(tensor) > 1:
             return {}
-        task = call.task if scatter is node else replace(call.task, nodes=(scatter,), weight=1)
         chain[position] = replace(call, task=task, in_place=True)
     return chain
+
+
+def _as_update(task: Task) -> tuple[Task, Tensor] | None:
+    """The task as a lone scatter that reads nothing of its base, and that base."""
+    node, *others = task.nodes
+    scatter = as_scatter(node) or node
+    if others or not isinstance(scatter, Scatter) or reads_of(scatter, scatter.base):
+        return None
+    return task if scatter is node else replace(task, nodes=(scatter,)), scatter.base

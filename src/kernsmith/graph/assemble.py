@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,28 +10,50 @@ from dataclasses import replace
 from kernsmith.build import build
 from kernsmith.graph.linking import Built, linked
 from kernsmith.graph.partition import Partition, refuse_oversized
+from kernsmith.ir.errors import CompilerError, ScheduleError
 from kernsmith.ir.graph import Task
 from kernsmith.ir.program import Program, leaves
 from kernsmith.ir.stage import Scatter
 from kernsmith.runtime.plan import Plan
+from kernsmith.schedule import Schedule
+from kernsmith.spaces import default_space
 from kernsmith.targets import Target
 from kernsmith.targets.local_cpu import usable_threads
 
+logger = logging.getLogger("kernsmith")
 
-def assemble(model: Partition, target: Target, chosen: Mapping[Task, tuple[Program, str]]) -> Plan:
-    """The plan that runs a model, given each task's program and where that came from."""
+
+def assemble(
+    model: Partition, target: Target, chosen: Mapping[Task, tuple[Program, str]], from_records: bool = False
+) -> Plan:
+    """The plan that runs a model, given programs and where each came from. A task with none gets its default.
+
+    So does, with a notice, one whose program comes `from_records` and cannot be built.
+    """
     variants = list(dict.fromkeys((call.task, call.in_place) for call in model.calls))
 
-    def built(number: int) -> Built:
+    def built(number: int, choice: tuple[Program, str] | None) -> Built:
         task, in_place = variants[number]
-        program, origin = chosen[task]
-        artifact = build(_without_copy(program, task) if in_place else program, target, f"kernel{number}")
+        program, origin = choice or (_default_program(task, target), "default")
+        try:
+            artifact = build(_without_copy(program, task) if in_place else program, target, f"kernel{number}")
+        except (ScheduleError, CompilerError) as error:
+            if origin == "default" or not from_records:
+                raise
+            logger.warning("skipped a record of %r that can no longer be built: %s", task.name, error)
+            return built(number, None)
         refuse_oversized(artifact.workspace, target)
         return Built(artifact, origin)
 
     with ThreadPoolExecutor(usable_threads()) as pool:
-        kernels = dict(zip(variants, pool.map(built, range(len(variants))), strict=True))
-    return linked(model, target.hardware, kernels)
+        kernels = list(pool.map(built, range(len(variants)), [chosen.get(task) for task, _ in variants]))
+    return linked(model, target.hardware, dict(zip(variants, kernels, strict=True)))
+
+
+def _default_program(task: Task, target: Target) -> Program:
+    schedule = Schedule(task, target)
+    default_space(schedule)
+    return schedule.program
 
 
 def _without_copy(program: Program, task: Task) -> Program:

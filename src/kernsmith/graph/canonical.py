@@ -19,6 +19,7 @@ from kernsmith.ir.printer import Printer
 from kernsmith.ir.size import Dim
 from kernsmith.ir.stage import Node, Recurrence, Stage
 
+_LONGEST_TEXT = 10_000
 _TYPE = re.compile(rf"\b(?:{'|'.join(map(str, DType))})\b")
 _NUMBER = re.compile(r"(?<![\w$.])\d[\d.]*(?:e[+-]?\d+)?")
 _ROLE = re.compile(r"^(?:constant|input)\b", re.MULTILINE)
@@ -95,9 +96,23 @@ def task_sizes(task: Task) -> tuple[Dim, ...]:
     return tuple(dict.fromkeys(dim for node in task.nodes for dim in sizes_of(node)))
 
 
+class _KeyPrinter(Printer):
+    """Prints a long expression as its digest, since one that shares its parts can be exponentially long."""
+
+    def __init__(self) -> None:
+        super().__init__(anonymous=True)
+        self._texts: dict[Expr, str] = {}
+
+    def expr(self, node: Expr) -> str:
+        if node not in self._texts:
+            text = super().expr(node)
+            self._texts[node] = text if len(text) < _LONGEST_TEXT else f"e{_digest(text)}"
+        return self._texts[node]
+
+
 def _text(task: Task) -> str:
     constants = [tensor for tensor in task.inputs if tensor in task.constant]
-    return Printer(anonymous=True).function(task.inputs, constants, task.nodes, task.outputs)
+    return _KeyPrinter().function(task.inputs, constants, task.nodes, task.outputs)
 
 
 def _digest(text: str) -> str:

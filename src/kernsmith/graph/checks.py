@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from kernsmith.graph.access import points
-from kernsmith.graph.rewriting import expressions
+from kernsmith.graph.rewriting import expressions, scopes
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import (
     Apply,
@@ -26,21 +26,15 @@ from kernsmith.ir.expr import (
     walk,
 )
 from kernsmith.ir.index import Index
-from kernsmith.ir.stage import Node, Recurrence, Reducer, Scatter, Stage
+from kernsmith.ir.stage import Node, Reducer, Scatter, Stage
 from kernsmith.runtime.plan import Check
 
-_FALSE = Const(False, DType.BOOL)
+_FALSE: Expr = Const(False, DType.BOOL)
 
 
 def range_checks(node: Node) -> Iterator[tuple[Stage, Check]]:
     """For each checked index of a node, a stage whose result is not zero if the index is ever out of range."""
-    if isinstance(node, Recurrence):
-        stages = node.starts + node.steps
-        scopes = [(stage, (*node.axes, node.step, *stage.axes, *stage.reduce_axes)) for stage in stages]
-        parts: list[tuple[Node, tuple]] = list(scopes)  # type: ignore[type-arg]
-    else:
-        parts = [(node, node.axes + node.reduce_axes if isinstance(node, Stage) else node.axes)]
-    for part, axes in parts:
+    for part, axes in scopes(node):
         values = expressions(part)
         digits = (digit for e in walk(*values) for index in e.indices_used for digit in gathers(index))
         for digit in dict.fromkeys(digit for digit in digits if digit.checked):

@@ -18,6 +18,7 @@ from kernsmith.graph.access import (
     points,
 )
 from kernsmith.graph.rewriting import consumers, reads_of
+from kernsmith.graph.updates import as_scatter
 from kernsmith.ir.expr import Apply, Op, Read, Tensor, reads, walk
 from kernsmith.ir.graph import Graph
 from kernsmith.ir.index import Index, flattened
@@ -74,7 +75,7 @@ class _Fusion:
         self._owners.update(dict.fromkeys(node.outputs, own))
         depth = 1 + max((self._depths.get(tensor, 0) for tensor in node.operands), default=0)
         self._depths.update(dict.fromkeys(node.outputs, depth))
-        if not isinstance(node, Stage):
+        if not isinstance(node, Stage) or self._updates_an_input(node):
             return
         if is_map(node):
             own.kind = _Kind.MAPS
@@ -93,6 +94,11 @@ class _Fusion:
             place = flattened([axis.index for axis in node.axes], node.outputs[0].shape)
         if place is not None:
             self._places.update(dict.fromkeys(node.outputs, (node, place)))
+
+    def _updates_an_input(self, stage: Stage) -> bool:
+        """Whether the stage replaces rows of a cache. Left alone, it can be made to do so in place."""
+        scatter = as_scatter(stage) if stage.outputs[0] in self._outputs else None
+        return scatter is not None and scatter.base not in self._owners
 
     def _reads_from(self, stage: Stage, hosts: Sequence[_Group]) -> list[Read]:
         return [access for access in reads(*stage.values) if self._owners.get(access.tensor) in hosts]

@@ -32,6 +32,17 @@ from kernsmith.ir.stage import Node, Recurrence, Scatter, Stage
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 
+def scopes(node: Node) -> list[tuple[Stage | Scatter, tuple[Var, ...]]]:
+    """The node, or else the stages of a recurrence, each with all the axes that it runs over."""
+    match node:
+        case Stage():
+            return [(node, node.axes + node.reduce_axes)]
+        case Scatter():
+            return [(node, node.axes)]
+        case Recurrence():
+            return [(s, (*node.axes, node.step, *s.axes, *s.reduce_axes)) for s in node.starts + node.steps]
+
+
 def expressions(node: Node) -> list[Expr]:
     """Everything that a node evaluates, a scatter's indices and guard included."""
     match node:
@@ -50,8 +61,7 @@ def reads_of(node: Node, tensor: Tensor) -> list[Read]:
 def sizes_of(node: Node) -> tuple[Dim, ...]:
     """The run-time sizes that enter a node, in order of appearance."""
     extents = [extent for tensor in (*node.outputs, *node.operands) for extent in tensor.shape]
-    for part in (*node.starts, *node.steps) if isinstance(node, Recurrence) else (node,):
-        extents += [axis.extent for axis in (part.axes + part.reduce_axes if isinstance(part, Stage) else part.axes)]
+    extents += [axis.extent for _, axes in scopes(node) for axis in axes]
     for used in (index for part in walk(*expressions(node)) for index in part.indices_used):
         extents += [extent for part in parts(used) for extent in (part.divisor, part.modulus or 0)]
         for index in (used, *(part.form for part in parts(used))):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,6 +25,9 @@ from kernsmith.ir.graph import Graph
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.reference import fold
 from kernsmith.ir.stage import Node, Stage
+
+# Moving a larger scale could overflow where the model does not.
+_LARGEST_SCALE = 2.0**32
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def with_factors_hoisted(graph: Graph) -> Graph:
     for node in graph.nodes:
         if is_contraction(node) and (result := node.outputs[0]).dtype.is_float:
             scale, rest = _scalar_apart(replacing_reads(opened)(node.values[0]))
-            if scale != 1 and math.isfinite(scale):
+            if scale != 1 and abs(scale) < _LARGEST_SCALE:
                 total = Tensor(result.name, result.shape, result.dtype)
                 nodes.append(replace(node, outputs=(total,), values=(product_of(rest),)))
                 access = Read(total, tuple(axis.index for axis in node.axes))
@@ -154,7 +156,7 @@ def _as_affine(value: Expr, result: Tensor, graph: Graph) -> _Affine | None:
 
 
 def _scale_of(weight: Read, contraction: Stage, affine: _Affine, graph: Graph) -> Stage | None:
-    """The scale for each element of the weight, if each has just one and all are finite."""
+    """The scale for each element of the weight, if each has just one and none is huge."""
     axes = tuple(Var(f"i{position}", extent) for position, extent in enumerate(weight.tensor.shape))
     on_weight = {index.var: axis for index, axis in zip(weight.indices, axes, strict=True) if index.var}
     places: dict[Var, Index] = {}
@@ -169,4 +171,4 @@ def _scale_of(weight: Read, contraction: Stage, affine: _Affine, graph: Graph) -
     if sizes_of(table):
         return None
     (scales,) = fold([table], {tensor: graph.constants[tensor] for tensor in table.operands}, table.outputs)
-    return Stage((weight.tensor,), axes, (value,)) if np.isfinite(scales).all() else None
+    return Stage((weight.tensor,), axes, (value,)) if (np.abs(scales) < _LARGEST_SCALE).all() else None

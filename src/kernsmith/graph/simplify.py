@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernsmith.graph.access import is_gather, is_small, long_axes, points
+from kernsmith.graph.access import is_contraction, is_gather, is_small, long_axes, parts, points
 from kernsmith.graph.algebra import reduced
 from kernsmith.graph.rewriting import copying, defining, rebound, rewritten, sizes_of, without_dead_code
 from kernsmith.ir.dtype import DType
@@ -93,7 +93,12 @@ class _Simplifier:
     def add(self, node: Node) -> None:
         if all(greatest(tensor.size) == 0 for tensor in node.outputs):
             return
-        node = rewritten(node, self._rewriter)
+        if is_contraction(node) and (stored := {r.tensor for r in reads(*node.values) if self._breaks_window(r, node)}):
+            node = rewritten(
+                node, Rewriter(lambda e: e if isinstance(e, Read) and e.tensor in stored else self._rule(e))
+            )
+        else:
+            node = rewritten(node, self._rewriter)
         if isinstance(node, Stage):
             self._add_stage(node)
         elif isinstance(node, Scatter) and (node.guard.never or points(node.axes) == 0):
@@ -110,10 +115,22 @@ class _Simplifier:
             return Const(node.fill, node.dtype)
         if (stage := self._inlined.get(node.tensor)) is not None:
             return self._rewriter(stage.value_at(node))
-        position = [index.constant for index in node.indices]
-        if node.tensor in self.constants and None not in position and node.guard.always:
-            return Const(self.constants[node.tensor].item(*position), node.dtype)
+        if node.tensor in self.constants and node.guard.always:
+            position = tuple(place for index in node.indices if (place := index.constant) is not None)
+            if len(position) == len(node.indices):
+                return Const(self.constants[node.tensor][position].item(), node.dtype)
         return node
+
+    def _breaks_window(self, access: Read, contraction: Stage) -> bool:
+        """Whether inlining a view would put a division into a window, as upsampling would. A copy is cheaper."""
+        if access.tensor not in self._inlined or any(map(parts, access.indices)):
+            return False
+        return any(
+            not part.variables.isdisjoint(contraction.axes) and not part.variables.isdisjoint(contraction.reduce_axes)
+            for inner in reads(self._rewriter(access))
+            for index in inner.indices
+            for part in parts(index)
+        )
 
     def _source(self, tensor: Tensor) -> Tensor:
         """The tensor of which this one is an exact copy, or else itself."""
@@ -194,7 +211,9 @@ class _Simplifier:
 
 
 def _is_view(value: Expr) -> bool:
-    return isinstance(value, Const) or (isinstance(value, Read) and not is_gather(value) and is_small(value))
+    return isinstance(value, Const) or (
+        isinstance(value, Read) and not is_gather(value) and is_small(value, _CHEAP_SIZE)
+    )
 
 
 def _without_reduction(stage: Stage) -> tuple[Expr, ...] | None:

@@ -1,0 +1,33 @@
+"""Compiled models agree with the reference evaluator, and stay inside their buffers."""
+
+import pytest
+from small_models import MODELS, SIZES, arguments_for, assert_close, expected, random_module, tolerance_of
+
+import kernsmith as ks
+
+
+def guarded(module, target, **options):
+    return ks.Executable(ks.compile(module, target, **options).plan, guarded=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model(name, target):
+    module = MODELS[name]()
+    executable = guarded(module, target)
+    for sizes in (SIZES, dict.fromkeys(SIZES, 1), {dim: dim.max for dim in SIZES}):
+        arguments = arguments_for(module, sizes)
+        assert_close(executable(*arguments), expected(module, arguments, sizes), tolerance_of(module))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_graph_in_a_shared_arena(seed, target):
+    module = random_module(seed)
+    arguments = arguments_for(module)
+    assert_close(ks.compile(module, target)(*arguments), expected(module, arguments), 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16", "float16"])
+def test_a_lower_precision(precision, target):
+    module = MODELS["gated_block"]()
+    arguments = arguments_for(module)
+    assert_close(guarded(module, target, precision=precision)(*arguments), expected(module, arguments), 2e-2)
