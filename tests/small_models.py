@@ -122,6 +122,14 @@ def decoder_of_images():
 
 
 @model
+def parallel_branches():
+    x = ks.placeholder((1, 4, 5, 5), name="x")
+    narrow = [ops.relu(conv_norm(x, features, 1, seed=features)) for features in (2, 3, 5)]
+    others = [ops.tanh(conv_norm(x, 4, 1)), ops.relu(conv_norm(x, 4, 3))]
+    return ks.function([x], [ops.concat([conv_norm(y, 3, 3) for y in narrow + others], 1)])
+
+
+@model
 def gated_block():
     x = ks.placeholder((LENGTH, 8), name="x")
     y = ops.add(x, dense(x, 8))

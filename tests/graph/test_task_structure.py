@@ -67,6 +67,12 @@ def test_an_encoder_layer_is_seven_calls_with_plain_reads(name):
     assert linear[0].axes[1].extent == 3 * 16
 
 
+def test_only_branches_that_differ_just_in_their_weights_are_joined():
+    joined, *_ = calls = partition(MODELS["parallel_branches"](), "cpu").calls
+    assert shapes(joined.task.outputs) == [(25, 2 + 3 + 5)]
+    assert len(calls) == 3 + 5 + 1
+
+
 def test_a_mask_is_computed_once_and_not_expanded():
     (mask,) = (task for task in partition(MODELS["text_encoder"](), "cpu").tasks if "subtract" in task.name)
     assert (mask.weight, shapes(mask.outputs)) == (1, [(2 * 5,)])
@@ -100,6 +106,14 @@ def test_upsampling_is_stored_before_a_window_but_a_cast_is_not():
     upsampling, convolution = model_of([x], [conv_norm(ops.resize(x, (10, 10)), 6, 3)]).tasks
     assert not has_quotient(upsampling) and not has_quotient(convolution)
     assert Op.SELECT not in operations(only_task([x], [conv_norm(x, 6, 3)], precision="float16"))
+
+
+def test_an_epilogue_takes_no_map_that_mixes_elements():
+    x = ks.placeholder((4, 8))
+    y = dense(x, 6)
+    rotated = ops.concat([ops.negative(ops.slice(y, 1, 3)), ops.slice(y, 1, 0, 3)], 1)
+    product, rotation = model_of([x], [ops.add(ops.multiply(y, weight(6)), ops.multiply(rotated, weight(4, 6)))]).tasks
+    assert (operations(product), len(rotation.nodes)) == ([Op.MUL, Op.ADD], 1)
 
 
 def test_maps_and_views_become_one_flat_stage():

@@ -118,7 +118,10 @@ class _Fusion:
         fitting = [group for group in sources if self._fits(stage, own, group)]
         anchored, rows, maps = ([g for g in fitting if g.kind is k] for k in (_Kind.ANCHORED, _Kind.ROWS, _Kind.MAPS))
         private = [group for group in maps if self._serves_only(group, own)]
-        options = [[group, *extra] for group in anchored for extra in (private, [])]
+        options = []
+        for group in anchored:
+            # Maps that read the anchor and are not in its group already do not read it one to one.
+            options += [[group, *(other for other in private if group not in self._sources([other]))], [group]]
         options += [[group for group in rows if group.rows == rows[0].rows] + extra for extra in (maps, private)]
         options += [[group] for group in rows + maps]
         return filter(None, options)

@@ -27,7 +27,7 @@ from kernsmith.ir.expr import (
     reads,
     walk,
 )
-from kernsmith.ir.graph import Graph
+from kernsmith.ir.graph import Graph, operation_count
 from kernsmith.ir.index import Var, flattened
 from kernsmith.ir.reference import fold
 from kernsmith.ir.size import Extent, greatest
@@ -41,6 +41,7 @@ _CHEAP = COMPARISONS | {
 _CHEAP_SIZE = 24
 # Folding may make a table of this many elements out of smaller constants.
 _LARGEST_TABLE = 2**24
+_MOST_OPERATIONS = 2**33
 
 
 def simplified(graph: Graph) -> Graph:
@@ -191,7 +192,7 @@ class _Simplifier:
             return False
         arrays = {tensor: self.constants[tensor] for tensor in node.operands}
         limit = max(_LARGEST_TABLE, sum(array.size for array in arrays.values()))
-        if any(greatest(tensor.size) > limit for tensor in node.outputs):
+        if any(greatest(tensor.size) > limit for tensor in node.outputs) or operation_count(node) > _MOST_OPERATIONS:
             return False
         for tensor, array in zip(node.outputs, fold([node], arrays, node.outputs), strict=True):
             self.add_constant(tensor, array)
