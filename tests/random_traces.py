@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from kernsmith import ScheduleError
 from kernsmith.ir.program import Loop
 from kernsmith.lower import lower
 
 
-def random_space(seed, steps=14, bindings=("parallel", "vector", "unrolled")):
+def random_space(seed, steps=12, bindings=("parallel", "vector", "unrolled")):
     random = np.random.default_rng(seed)
 
     def pick(options):
@@ -42,20 +43,47 @@ def random_space(seed, steps=14, bindings=("parallel", "vector", "unrolled")):
                 lambda: schedule.consume_at(stage, pick(every_loop)),
                 lambda: schedule.stage_in(stage, operand, at, memory if at else None, pick([None, by])),
                 lambda: schedule.stage_out(stage, at, memory if at else None),
-                lambda: schedule.factor_reduction(stage, [pick(loops)], at, memory if at else None),
+                lambda: schedule.factor_reduction(
+                    stage,
+                    [pick([name for name in loops if schedule.counter(name) in leaf.reduced] or loops)],
+                    at,
+                    memory if at else None,
+                ),
                 lambda: schedule.set_layout(stage, shuffled(list(range(len(leaf.indices)))), pick([0, 3])),
-                lambda: schedule.stream_reduction(stage, pick([2, 5, 8])),
-                lambda: schedule.rewrite(stage, pick(["winograd2", "winograd4"])),
+                lambda: schedule.prefetch(loops[-1], leaf.reads[operand].tensor.name if leaf.reads else "", loop),
             ]
         )()
 
+    def keep_if_legal(schedule, change):
+        with schedule.attempt():
+            before = schedule.program
+            change(schedule)
+            # Some rules, such as where a vector loop may stand, are the lowering's to enforce.
+            lower(schedule.program, schedule.target.hardware)
+            if repr(schedule.program) == repr(before):
+                raise ScheduleError("the step changed nothing")
+
+    def place_producers(schedule):
+        """Stages move only while their own loops are untouched, so those steps get their turn first."""
+        loops = schedule.loops(schedule.stages[-1])
+        if loops and pick([False, True]):
+            at = schedule.split(pick(loops), pick([1, 2, 4]))[0]
+            for stage in reversed(schedule.stages[:-1]):
+                keep_if_legal(schedule, lambda s, stage=stage: s.compute_at(stage, at, pick(["shared", "register"])))
+
+    def use_algebra(schedule):
+        for stage in schedule.stages:
+            if pick([False, True]):
+                keep_if_legal(schedule, lambda s, stage=stage: s.rewrite(stage, pick(["winograd2", "winograd4"])))
+                keep_if_legal(schedule, lambda s, stage=stage: s.stream_reduction(stage, pick([2, 5, 8])))
+
     def space(schedule):
-        for _ in range(8 * steps):
-            if not schedule.stages or len(schedule.trace.steps) >= steps:
-                return
-            with schedule.attempt():
-                step(schedule)
-                # Some rules, such as where a vector loop may stand, are the lowering's to enforce.
-                lower(schedule.program, schedule.target.hardware)
+        if schedule.stages:
+            for phase in shuffled([use_algebra, place_producers]):
+                keep_if_legal(schedule, phase)
+            wanted = len(schedule.trace.steps) + steps
+            for _ in range(8 * steps):
+                if len(schedule.trace.steps) < wanted:
+                    keep_if_legal(schedule, step)
 
     return space

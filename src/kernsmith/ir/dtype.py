@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kernsmith.ir.errors import Error
@@ -32,8 +32,7 @@ class DType(Enum):
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.bytes: int = self.numpy.itemsize
+        self.bytes: int = np.dtype(name.replace("bfloat", "float")).itemsize
         self.bits: int = 8 * self.bytes
         self.is_float: bool = "float" in name
         self.is_half: bool = self.is_float and self.bytes == 2
@@ -47,6 +46,15 @@ class DType(Enum):
             return DType(str(spec) if isinstance(spec, DType | str) else np.dtype(spec).name)
         except (ValueError, TypeError):
             raise Error(f"unknown type {spec!r}: use one of {', '.join(map(str, DType))}") from None
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BFLOAT16:
+            # Slow to import, and most programs never need it.
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(str(self))
 
     @property
     def arithmetic(self) -> DType:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Read, Tensor, read, reads, replacing_reads
+from kernsmith.ir.expr import Const, Read, Tensor, made_safe, read, reads, replacing_reads
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Var
 from kernsmith.ir.program import Binding, Leaf, Program, Tree, leaves, mapped, nested, rewrapped
@@ -87,6 +87,8 @@ def _filler(user: Leaf, access: Read, staged: Read, inside: set[Var]) -> Leaf:
     if others.variables & access.variables:
         guard &= Guard.inside(access.indices, access.tensor.shape)
     value = Const(access.fill, access.dtype) if guard.never else replace(access, guard=guard)
+    # The reads inside a gathered index run even where the guard fails.
+    value = made_safe(value) if value.children else value
     return Leaf(staged.tensor.name, (staged.tensor,), staged.indices, (value,), runs)
 
 
@@ -126,8 +128,9 @@ def factor_reduction(
     names = Names(program)
     name = names.fresh(f"{stage}_out")
     shape, indices = tuple(loop.var.extent for loop in spatial), tuple(loop.var.index for loop in spatial)
-    suffix = name.removeprefix(stage).replace("_out", "_staged")
-    buffers = tuple(Tensor(t.name + suffix, shape, t.dtype, memory_at(at, memory)) for t in leaf.targets)
+    buffers = tuple(
+        Tensor(names.fresh(f"{t.name}_staged"), shape, t.dtype, memory_at(at, memory)) for t in leaf.targets
+    )
     remaining = leaf.reduced - folded
     partial = replace(leaf, targets=buffers, indices=indices, reduced=folded, initial=() if remaining else leaf.initial)
 

@@ -73,10 +73,10 @@ def _spliced(body: tuple[Tree, ...], old: Tree, new: Sequence[Tree]) -> tuple[Tr
 
 
 class Names:
-    """Hands out names that no loop or stage of a program has."""
+    """Hands out names that no loop, stage or tensor of a program has."""
 
     def __init__(self, program: Program | None = None) -> None:
-        self._taken = set(program.places) if program else set()
+        self._taken = {*program.places, *(t.name for t in written_in(*program.body))} if program else set()
 
     def fresh(self, wanted: str) -> str:
         name, count = wanted, 1

@@ -164,13 +164,13 @@ def winograd(stage: Stage, tile: int) -> list[Stage] | None:
         covered = Guard.inside(at, [y.extent + TAPS - 1, x.extent + TAPS - 1])
         return select(holds(covered), made_safe(value), Const(0, value.dtype))
 
-    table = [_case(r.index, [Const(float(entry), result.dtype) for entry in line]) for line in kernel_matrix]
-    g = define("table", [a, r], _case(a.index, table))
-    weights = apply(Op.MUL, apply(Op.MUL, g(a, r), g(b, s)), substituted(window.kernel, places))
-    u = define("kernel", [a, b, c, k], weights, [r, s])
+    table = [_case(r.index, [Const(float(weight), result.dtype) for weight in line]) for line in kernel_matrix]
+    entry = _case(a.index, table)
+    g = define("table", [a, b, r, s], apply(Op.MUL, entry, substituted(entry, {a: b.index, r: s.index})))
+    u = define("kernel", [a, b, k, c], apply(Op.MUL, g(a, b, r, s), substituted(window.kernel, places)), [r, s])
     half = define("input_rows", [t, b, a, c], transformed(input_matrix, a, patch))
     v = define("input", [t, a, b, c], transformed(input_matrix, b, lambda n: half(t, n, a, c)))
-    m = define("product", [t, a, b, k], apply(Op.MUL, v(t, a, b, c), u(a, b, c, k)), [c])
+    m = define("product", [t, a, b, k], apply(Op.MUL, v(t, a, b, c), u(a, b, k, c)), [c])
     rows = define("output_rows", [t, b, p, k], transformed(output_matrix, p, lambda n: m(t, n, b, k)))
     tiles = define("output", [t, p, q, k], transformed(output_matrix, q, lambda n: rows(t, n, p, k)))
     place = flattened([*(axis.index for axis in window.batch), y.index // tile, x.index // tile], grid)

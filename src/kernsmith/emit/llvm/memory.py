@@ -138,11 +138,16 @@ class Buffers:
         writer = self._writer
         self._loaded.pop(tensor, None)
         lanes, stride, first = self._shape(address)
-        value = writer.widened(writer.converted("zext", value, element_of(tensor.dtype, in_memory=True)), lanes)
         test = Value("true", "i1") if mask.always else self._indices.guard(mask)
+        if max(test.lanes, value.lanes) > lanes:
+            # The address lost its lane because the mask leaves only one.
+            lanes, stride = max(test.lanes, value.lanes), None
+        value = writer.widened(writer.converted("zext", value, element_of(tensor.dtype, in_memory=True)), lanes)
         private = tensor.memory is not Memory.GLOBAL and address.within(tensor.size)
         if stride is None or not (mask.always or private):
-            pointer = self.pointer(tensor, first if stride == 1 else address)
+            pointer = (
+                self.pointer(tensor, first) if stride == 1 else writer.widened(self.pointer(tensor, address), lanes)
+            )
             name = f"llvm.masked.{'store' if stride == 1 else 'scatter'}.{suffix(value)}.{suffix(pointer)}"
             writer.line(
                 "  " + writer.call_text(name, "void", value, _aligned(pointer, tensor), writer.widened(test, lanes))

@@ -89,12 +89,11 @@ def _shape(
         largest = max(root.leaf.reads, key=root.footprint)
         across = stride(largest.tensor, largest.indices, row) == 1
     if across:
-        widths = (
-            [tile.columns for tile in tiles_by_speed(cpu, lanes, 96, count) if tile.rows >= 4]
-            if contractions
-            else [4 * lanes, 2 * lanes, 8 * lanes]
-        )
-        return True, schedule.choose("rows_an_item", [min(width, -(-count // lanes) * lanes) for width in widths])
+        tiles = tiles_by_speed(cpu, lanes, 96, count)
+        widths = [tile.columns for tile in tiles if tile.rows >= 4] if contractions else [4 * lanes, 8 * lanes]
+        widths = [min(width, -(-count // lanes) * lanes) for width in (*widths, 2 * lanes, lanes)]
+        widths.sort(key=lambda width: size(group.rows) < width * cpu.threads)
+        return True, schedule.choose("rows_an_item", widths)
     heights = (48, 24, 96) if contractions else (1, 2, 4) if root.points > 256 * size(group.rows) else (4, 2, 1, 8)
     return False, schedule.choose("rows_an_item", [balanced(count, height) for height in heights])
 

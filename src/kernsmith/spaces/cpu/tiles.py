@@ -28,7 +28,9 @@ def lanes_for(cpu: Cpu, leaf: Leaf) -> int:
 def balanced(count: int, largest: int, multiple: int = 1) -> int:
     """The size of equal blocks that cover `count`: at most `largest`, and a multiple of `multiple` in number."""
     blocks = math.ceil(math.ceil(count / max(largest, 1)) / multiple) * multiple
-    return math.ceil(count / blocks)
+    length = math.ceil(count / blocks)
+    # Rounding up can leave fewer blocks than there are threads to take them.
+    return length if math.ceil(count / length) >= multiple else max(count // multiple, 1)
 
 
 def step_cycles(rows: int, vectors: int) -> float:

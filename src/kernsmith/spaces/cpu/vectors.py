@@ -78,7 +78,7 @@ def _split_across_threads(schedule: Schedule, cpu: Cpu, nest: Nest) -> str:
     longest = max(nest.reduced, key=lambda var: size([var]))
     parts = cpu.threads * schedule.choose("parts_a_thread", [2, 1, 8])
     chunk = math.ceil(size([longest]) / parts)
-    part, rest = schedule.split(longest.name, -(-chunk // 64) * 64 if chunk > 64 else chunk)
+    part, rest = schedule.split(longest.name, -(-chunk // 32) * 32 if chunk > 512 else chunk)
     schedule.reorder(part, *(rest if loop.var is longest else loop.name for loop in nest.loops))
     return schedule.factor_reduction(nest.name, [part])
 
@@ -195,7 +195,10 @@ def _along_reduction(
     chunks, vector = schedule.split(lane.name, schedule.choose("width", widths) if threads else widths[0])
     if nest.spatial:
         *outer, down = names(nest.spatial)
-        heights = [balanced(size(nest.spatial[-1:]), rows) for rows in ((4, 2, 6, 1) if shares else (2, 1, 4))]
+        shares_needed = math.ceil(max(threads, 1) / size(nest.spatial[:-1]))
+        heights = [
+            balanced(size(nest.spatial[-1:]), rows, shares_needed) for rows in ((4, 2, 6, 1) if shares else (2, 1, 4))
+        ]
         tiles, row = schedule.split(down, schedule.choose("rows", heights))
         rows = [row]
     else:

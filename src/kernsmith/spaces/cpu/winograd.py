@@ -68,8 +68,10 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     fits = cpu.l2_bytes // 2 // (points * channels * 4 * tile.rows)
     few = row_tiles < 2 * cpu.threads or points * channels * features * 4 > cpu.l3_bytes // 8
     fused = schedule.choose("fused_input", [not few, few])
-    heights = [max(fits, 2), 2 * max(fits, 2), max(fits // 2, 1)] if fused else [8, 16, 4]
-    height = schedule.choose("row_tiles", [balanced(row_tiles, n, cpu.threads if fused else 1) for n in heights])
+    # Unfused, the threads share the columns first, so that each reads only its own part of the weights.
+    row_shares = cpu.threads if fused else math.ceil(cpu.threads / column_tiles)
+    heights = [max(fits, 2), 2 * max(fits, 2), max(fits // 2, 1)] if fused else [12, 6, 24]
+    height = schedule.choose("row_tiles", [balanced(row_tiles, n, row_shares) for n in heights])
     fits = max(cpu.l2_bytes // 8 // (points * height * tile.rows * tile.columns * 4), 1)
     shares = 1 if fused else cpu.threads
     width = schedule.choose("column_tiles", [balanced(column_tiles, n, shares) for n in (fits, 2 * fits, 1, 4 * fits)])

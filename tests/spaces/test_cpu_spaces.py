@@ -1,0 +1,71 @@
+"""Every point of the CPU spaces is right, and the defaults are the kernels that they are meant to be."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from random_modules import AWKWARD, KINDS, assert_matches_reference, compiled_with, random_decisions, random_module
+
+import kernsmith as ks
+from kernsmith.build import assembly
+from kernsmith.ir.program import Binding, Loop
+from kernsmith.spaces import default_space
+
+
+def target_for(seed):
+    target = ks.Target("cpu", threads=[1, 2, 64, 3][seed % 4])
+    if seed % 4 == 3:
+        # The tiles of AVX-512 run anywhere: LLVM splits vectors that are wider than the processor's.
+        target.hardware = dataclasses.replace(target.hardware, vector_bytes=64, vector_registers=32)
+    return target
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_random_point_equals_the_reference(kind, seed):
+    module = random_module(kind, seed, AWKWARD if seed % 3 else [33, 64, 67, 130])
+    target = target_for(seed // 2)
+    executable, _ = compiled_with(module, target, default_space, random_decisions(seed) if seed % 2 else None)
+    assert_matches_reference(executable, module, seed)
+
+
+def weights(*shape):
+    return ks.constant(np.random.default_rng(0).standard_normal(shape).astype("float32") / 30)
+
+
+def one_operator(function, *shapes):
+    inputs = [ks.placeholder(shape, name=f"x{n}") for n, shape in enumerate(shapes)]
+    return ks.function(inputs, [function(*inputs)])
+
+
+LARGE = {
+    "deep product": lambda: one_operator(lambda a, b: ks.ops.relu(ks.ops.matmul(a, b)), (101, 2053), (2053, 211)),
+    "deep linear": lambda: one_operator(lambda a: ks.ops.linear(a, weights(131, 4099)), (67, 4099)),
+    "winograd": lambda: one_operator(lambda x: ks.ops.conv(x, weights(70, 52, 3, 3), padding=1), (3, 52, 19, 23)),
+    "strided": lambda: one_operator(
+        lambda x: ks.ops.conv(x, weights(50, 300, 3, 3), weights(50), 2, 1, channels_last=True), (1, 21, 17, 300)
+    ),
+    "long sum": lambda: one_operator(lambda x: ks.ops.sum(x, (0, 1)), (311, 1009)),
+    "attention": lambda: one_operator(lambda *x: ks.ops.attention(*x, causal=True), *[(2, 301, 24)] * 3),
+}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("case", LARGE)
+def test_points_that_block_for_the_caches_equal_the_reference(case, seed):
+    module, target = LARGE[case](), ks.Target("cpu", threads=2, l2_bytes=128 * 1024)
+    executable, _ = compiled_with(module, target, default_space, random_decisions(seed) if seed else None)
+    assert_matches_reference(executable, module, seed)
+
+
+@pytest.mark.parametrize(("processor", "register"), [("haswell", "ymm"), ("znver4", "zmm")])
+@pytest.mark.parametrize("case", LARGE)
+def test_a_default_uses_full_vectors_and_has_work_for_every_core(case, processor, register):
+    target = ks.Target(f"llvm -mtriple=x86_64-linux-gnu -mcpu={processor} --num-cores=16")
+    (task,) = ks.extract_tasks(LARGE[case](), target)
+    schedule = ks.Schedule(task, target)
+    default_space(schedule)
+    assert register in assembly(schedule.program, target)
+    heaviest = max(schedule.program.leaves, key=lambda leaf: (leaf.reducer is not None, len(schedule.loops(leaf.name))))
+    loops = [loop for loop in schedule.program.places[heaviest.name][1] if isinstance(loop, Loop)]
+    assert np.prod([loop.var.extent for loop in loops if loop.binding is Binding.PARALLEL]) >= 16
