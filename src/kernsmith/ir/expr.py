@@ -20,6 +20,7 @@ class Memory(Enum):
     GLOBAL = "global"
     SHARED = "shared"  # A GPU block's shared memory, or a CPU thread's scratch area.
     REGISTER = "register"
+    CLUSTER = "cluster"  # Made only by lowering: shared memory whose first axis runs over the blocks of a cluster.
 
 
 @dataclass(frozen=True, eq=False)

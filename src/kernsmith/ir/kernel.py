@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import TypeAlias
 
-from kernsmith.ir.expr import Expr, Tensor
+from kernsmith.ir.artifact import TensorMap
+from kernsmith.ir.expr import Expr, Memory, Tensor
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.size import Dim
@@ -33,6 +35,7 @@ class For:
     body: tuple[Statement, ...]
     starts: tuple[Index, ...] = ()
     stops: tuple[Index, ...] = ()
+    unrolled: bool = False  # By the back-end compiler.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,52 @@ class Prefetch:
     address: Index
 
 
-Statement: TypeAlias = Store | For | Let | If | Prefetch
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Waits for all threads that can see this kind of memory in a block or cluster, and orders their accesses to it."""
+
+    scope: Memory
+    operands: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle:
+    """The first operand, a register, takes the second's value in the lane whose number is this one's xor `distance`."""
+
+    distance: int
+    operands: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """One of the kernel's counters takes the value of the operand."""
+
+    var: Var
+    operands: tuple[Expr, ...] = ()
+
+
+class Role(Enum):
+    """How an instruction takes an operand. A register is the 32-bit word that starts at the element read."""
+
+    INTEGER = "integer"
+    ADDRESS = "address"
+    TENSOR_MAP = "tensor map"  # The operand is its position among the kernel's.
+    READ = "read"
+    WRITTEN = "written"
+    UPDATED = "updated"
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """Assembly text in which `%n` stands for an operand. Those that it writes come first."""
+
+    text: str
+    roles: tuple[Role, ...] = ()
+    operands: tuple[Expr, ...] = ()
+
+
+Effect: TypeAlias = Barrier | Shuffle | Assign | Instruction
+Statement: TypeAlias = Store | For | Let | If | Prefetch | Effect
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,3 +120,6 @@ class Kernel:
     shared: tuple[tuple[Tensor, int], ...] = ()  # Each with its byte offset.
     shared_bytes: int = 0
     thread: Var | None = None  # A GPU thread's number within its block.
+    cluster: int = 1  # Consecutive items that share a cluster.
+    counters: tuple[Var, ...] = ()  # Variables that start at zero and change by `Assign`.
+    tensor_maps: tuple[TensorMap, ...] = ()

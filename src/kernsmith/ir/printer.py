@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kernsmith.ir.expr import Apply, Const, Expr, Gathered, Holds, IndexValue, Memory, Op, Operand, Read, Tensor
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Digit, Index, Part, Var
-from kernsmith.ir.kernel import For, If, Kernel, Let, Prefetch, Statement, Store
+from kernsmith.ir.kernel import Assign, Barrier, For, If, Instruction, Kernel, Let, Prefetch, Shuffle, Statement, Store
 from kernsmith.ir.program import Binding, Leaf, Loop, Program, Tree
 from kernsmith.ir.size import Dim, Extent, Size, dims_of, resized
 from kernsmith.ir.stage import Node, Recurrence, Reducer, Scatter, Stage
@@ -168,6 +168,14 @@ class Printer:
                     yield f"if {self.guard(guard)}:"
                 case Prefetch(buffer, address):
                     yield f"prefetch {self._element([buffer], [address])}"
+                case Barrier(scope):
+                    yield f"barrier on {scope.value} memory"
+                case Shuffle(distance, (target, source)):
+                    yield f"{self.expr(target)} = {self.expr(source)} of lane ^ {distance}"
+                case Assign(var, operands):
+                    yield f"{self.name(var)} = {self._exprs(operands)}"
+                case Instruction(text, _, operands):
+                    yield f"{text!r}({self._exprs(operands)})"
             yield from _indented(self._statements(getattr(statement, "body", ())))
             if isinstance(statement, If) and statement.otherwise:
                 yield from ("else:", *_indented(self._statements(statement.otherwise)))

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.expr import Memory, Tensor, walk
-from kernsmith.ir.index import Var, unflattened
+from kernsmith.ir.index import Index, Var, unflattened
 from kernsmith.ir.kernel import Kernel, Let, Statement
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Program, Tree, descend, leaves
 from kernsmith.ir.size import Dim, dims_of, greatest, product
 from kernsmith.ir.stage import Stage
 from kernsmith.lower.arithmetic import Arithmetic
+from kernsmith.lower.gpu.block import block_kernel
 from kernsmith.lower.reductions import explicit
 from kernsmith.lower.statements import CACHE_LINE, Context, Statements
 from kernsmith.lower.storage import lifetimes, shared_offsets
-from kernsmith.targets.hardware import Cpu, Hardware
+from kernsmith.targets.hardware import Cpu, Gpu, Hardware
 
 MAX_REGISTER_BYTES = 32 * 1024  # What does not fit the registers goes on the stack.
 MAX_SCRATCH_BYTES = 2**30
@@ -32,25 +33,38 @@ class Lowered:
 def lower(program: Program, hardware: Hardware) -> Lowered:
     prepared = program.prepared
     nests = [tree for tree in program.body if tree not in prepared]
-    kernels = tuple(_kernel(part, hardware) for tree in nests for part in explicit(tree))
+    if isinstance(hardware, Cpu):
+        kernels = tuple(_cpu_kernel(part) for tree in nests for part in explicit(tree))
+    else:
+        kernels = tuple(_gpu_kernel(tree, hardware) for tree in nests)
     written = (tensor for leaf in leaves(*nests) for tensor in leaf.targets if tensor.memory is Memory.GLOBAL)
     workspace = tuple(tensor for tensor in dict.fromkeys(written) if tensor not in program.outputs)
     return Lowered(kernels, tuple(prepared.values()), workspace)
 
 
-def _kernel(tree: Tree, hardware: Hardware) -> Kernel:
-    assert isinstance(hardware, Cpu)
+def _gpu_kernel(tree: Tree, gpu: Gpu) -> Kernel:
+    grid = _grid(tree, (Binding.BLOCK,))
+    kernel = block_kernel(leaves(tree)[-1].name, grid[-1].body if grid else (tree,), grid, gpu)
+    body = _counted(grid, kernel.item.index // kernel.cluster, kernel.body) if kernel.item.extent != 0 else ()
+    return replace(kernel, body=body, sizes=_sizes(tree, list(lifetimes([tree]))))
+
+
+def _counted(grid: Path, item: Index, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
+    """The body with the grid's counters set from the number of a work item."""
+    for loop, value in zip(grid[::-1], unflattened(item, [loop.var.extent for loop in grid])[::-1], strict=True):
+        body = (Let(loop.var, value, body),)
+    return body
+
+
+def _cpu_kernel(tree: Tree) -> Kernel:
     grid = _grid(tree, (Binding.PARALLEL,))
-    extents = [loop.var.extent for loop in grid]
-    item = Var("item", product(extents))
+    item = Var("item", product(loop.var.extent for loop in grid))
     statements = Statements(Arithmetic(polynomials=True))
     body: tuple[Statement, ...] = ()
     if not grid:
         body = statements.tree(tree, Context())
     elif item.extent != 0:
-        body = statements.body(grid[-1], Context(grid))
-        for loop, value in zip(grid[::-1], unflattened(item.index, extents)[::-1], strict=True):
-            body = (Let(loop.var, value, body),)
+        body = _counted(grid, item.index, statements.body(grid[-1], Context(grid)))
 
     lives = lifetimes([tree])
     shared, shared_bytes = shared_offsets(lives, CACHE_LINE)

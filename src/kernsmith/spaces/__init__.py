@@ -2,6 +2,7 @@
 
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu import cpu_space
+from kernsmith.spaces.gpu import gpu_space
 from kernsmith.spaces.groups import inline_maps
 from kernsmith.targets.hardware import Cpu
 
@@ -13,3 +14,5 @@ def default_space(schedule: Schedule) -> None:
     inline_maps(schedule)
     if isinstance(hardware := schedule.target.hardware, Cpu):
         cpu_space(schedule, hardware)
+    else:
+        gpu_space(schedule, hardware)

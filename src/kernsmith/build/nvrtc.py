@@ -1,0 +1,42 @@
+"""Compiles CUDA source with NVRTC, which needs no device."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from kernsmith.ir.errors import CompilerError, Error, ScheduleError
+from kernsmith.targets.hardware import Gpu
+
+MAX_SPILLED_BYTES = 512  # A few spills cost little; a tile that lives in memory is not worth timing.
+
+
+def compile_cuda(text: str, gpu: Gpu, assembly: bool = False) -> bytes:
+    """A cubin, or PTX."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, [], [])
+    except (ImportError, RuntimeError):
+        raise Error("CUDA needs an extra: run `pip install '.[cuda]'` in kernsmith's source folder") from None
+
+    def fetched(what: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
+        content = b" " * size
+        getattr(nvrtc, f"nvrtcGet{what}")(program, content)
+        return content
+
+    # Hopper's own instructions are only in the form of its architecture that later ones do not inherit.
+    options: list[Any] = [f"--gpu-architecture=sm_{gpu.architecture}{'a' * (gpu.architecture == 90)}".encode()]
+    options.append(b"--ptxas-options=-v")
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if failed:
+            raise CompilerError(f"NVRTC refused a kernel ({failed.name}): {log.strip()}")
+        spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
+        if spilled > MAX_SPILLED_BYTES and "mma" in text:
+            raise ScheduleError(f"the kernel spills {spilled} bytes of registers: use a smaller tile")
+        return fetched("PTX").rstrip(b"\0") if assembly else fetched("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

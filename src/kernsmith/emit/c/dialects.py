@@ -1,0 +1,114 @@
+"""What differs between the languages of the C family. Half types are held as their bits in all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Memory
+from kernsmith.targets.hardware import Language
+
+
+@dataclass(frozen=True)
+class Dialect:
+    preamble: str
+    kernel: str  # What stands before a kernel's name, given its `threads`.
+    function: str  # What stands before the result type of one of `functions`.
+    long: str  # The signed type of 64 bits. The preamble names the unsigned types as OpenCL does.
+    qualifiers: Mapping[Memory, str]
+    restrict: str
+    shared: str  # Declares `shared`, of at least `chunks` times 16 bytes.
+    item: str
+    thread: str
+    barriers: Mapping[Memory, str]
+    words: str  # Makes a vector of `count` 32-bit words out of `items`.
+    float_suffix: str  # Of the float32 form of a function in math.h.
+    bitcasts: Mapping[tuple[DType, DType], str]  # Between floats and unsigned integers.
+    functions: Mapping[str, str]  # Printed only where they are called.
+
+
+_EXTREMES = {
+    f"{name}_{real}": f"{real} {name}_{real}({real} a, {real} b) {{ return a {order} b || a != a ? a : b; }}"
+    for name, order in (("maximum", ">"), ("minimum", "<"))
+    for real in ("float", "double")
+}
+
+
+def _since_sm80(header: str, instruction: str, before: str) -> str:
+    result = header.split()[0]
+    asm = f'{result} r; asm("{instruction}" : "={"f" if result == "float" else "r"}"(r) : "f"(a), "f"(b)); return r;'
+    return f"{header}(float a, float b) {{\n#if __CUDA_ARCH__ >= 800\n  {asm}\n#else\n  return {before};\n#endif\n}}"
+
+
+CUDA = Dialect(
+    preamble="typedef unsigned char uchar;\ntypedef unsigned short ushort;\ntypedef unsigned int uint;\n"
+    "typedef unsigned long long uint64;\nstruct __align__(64) TensorMap { char bytes[128]; };",
+    kernel='extern "C" __global__ void __launch_bounds__({threads})',
+    function="__device__ __forceinline__",
+    long="long long",
+    qualifiers={Memory.GLOBAL: "", Memory.SHARED: "", Memory.CLUSTER: ""},
+    restrict="__restrict__",
+    shared="extern __shared__ __align__(1024) uint4 shared[];",
+    item="blockIdx.x",
+    thread="threadIdx.x",
+    barriers={
+        Memory.SHARED: "__syncthreads();",
+        Memory.GLOBAL: "__syncthreads();",
+        Memory.CLUSTER: 'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");',
+    },
+    words="make_uint{count}({items})",
+    float_suffix="f",
+    bitcasts={
+        (DType.FLOAT32, DType.UINT32): "__float_as_uint({})",
+        (DType.UINT32, DType.FLOAT32): "__uint_as_float({})",
+        (DType.FLOAT64, DType.UINT64): "(uint64)__double_as_longlong({})",
+        (DType.UINT64, DType.FLOAT64): "__longlong_as_double((long long){})",
+    },
+    functions={
+        **_EXTREMES,
+        "maximum_float": _since_sm80("float maximum_float", "max.NaN.f32 %0, %1, %2;", "a > b || a != a ? a : b"),
+        "minimum_float": _since_sm80("float minimum_float", "min.NaN.f32 %0, %1, %2;", "a < b || a != a ? a : b"),
+        "from_half": 'float from_half(ushort a) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(a)); return r; }',
+        "to_half": 'ushort to_half(float a) { ushort r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(a)); return r; }',
+        "to_halves": _since_sm80(
+            "uint to_halves", "cvt.rn.f16x2.f32 %0, %2, %1;", "to_half(a) | (uint)to_half(b) << 16"
+        ),
+        "in_block": "void* in_block(void* own, int rank) {\n"
+        '  void* r; asm("mapa.u64 %0, %1, %2;" : "=l"(r) : "l"(own), "r"(rank)); return r;\n}',
+    },
+)
+
+OPENCL = Dialect(
+    # Drivers print their compiler's warnings, such as of a constant condition, on the user's terminal.
+    preamble='#pragma clang diagnostic ignored "-Weverything"\n'
+    "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif\ntypedef ulong uint64;",
+    kernel="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void",
+    function="static inline",
+    long="long",
+    qualifiers={Memory.GLOBAL: "__global ", Memory.SHARED: "__local "},
+    restrict="restrict",
+    shared="__local uint4 shared[{chunks}];",
+    item="get_group_id(0)",
+    thread="get_local_id(0)",
+    barriers={
+        Memory.SHARED: "barrier(CLK_LOCAL_MEM_FENCE);",
+        Memory.GLOBAL: "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",
+    },
+    words="(uint{count})({items})",
+    float_suffix="",
+    bitcasts={
+        (DType.FLOAT32, DType.UINT32): "as_uint({})",
+        (DType.UINT32, DType.FLOAT32): "as_float({})",
+        (DType.FLOAT64, DType.UINT64): "as_ulong({})",
+        (DType.UINT64, DType.FLOAT64): "as_double({})",
+    },
+    functions={
+        **_EXTREMES,
+        "from_half": "float from_half(ushort a) { return vload_half(0, (const __private half*)&a); }",
+        "to_half": "ushort to_half(float a) { ushort r; vstore_half_rte(a, 0, (__private half*)&r); return r; }",
+        "to_halves": "uint to_halves(float a, float b) { return to_half(a) | (uint)to_half(b) << 16; }",
+    },
+)
+
+DIALECTS = {Language.CUDA: CUDA, Language.OPENCL: OPENCL}

@@ -1,0 +1,159 @@
+"""Prints a kernel's statements as a function with the launch signature of the GPU runtimes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from kernsmith.emit.c.dialects import DIALECTS, Dialect
+from kernsmith.emit.c.memory import CHUNK, WORD, is_packed
+from kernsmith.emit.c.stores import Values
+from kernsmith.emit.c.writer import Writer
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Const, Expr, IndexValue, Memory, Read, Tensor
+from kernsmith.ir.index import Index, Var
+from kernsmith.ir.kernel import Assign, Barrier, For, If, Instruction, Kernel, Let, Role, Shuffle, Statement, Store
+from kernsmith.ir.size import Size, greatest
+from kernsmith.targets.hardware import Gpu
+
+CONSTRAINTS = {Role.READ: "", Role.WRITTEN: "=", Role.UPDATED: "+"}
+
+
+def c_module(kernels: Mapping[str, Kernel], gpu: Gpu) -> str:
+    dialect = DIALECTS[gpu.language]
+    text = "\n\n".join(_Function(kernel, dialect).text(symbol) for symbol, kernel in kernels.items())
+    for name, function in reversed(list(dialect.functions.items())):
+        if f"{name}(" in text:
+            text = f"{dialect.function} {function}\n{text}"
+    return f"{dialect.preamble}\n{text}\n"
+
+
+def _flattened(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        yield from _flattened((*getattr(statement, "body", ()), *getattr(statement, "otherwise", ())))
+
+
+class _Function:
+    def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
+        self._kernel, self._dialect = kernel, dialect
+        self._writer = Writer(dialect)
+        self._values = Values(self._writer)
+        self._indices, self._buffers = self._values.indices, self._values.buffers
+
+    def text(self, symbol: str) -> str:
+        kernel, dialect, writer = self._kernel, self._dialect, self._writer
+        assert kernel.thread is not None
+        written = {tensor for s in _flattened(kernel.body) if isinstance(s, Store) for tensor in s.buffers}
+        parameters = [
+            f"{'' if tensor in written else 'const '}{self._pointer(tensor)} {dialect.restrict} {self._name(tensor, 'g')}"
+            for tensor in kernel.parameters
+        ]
+        parameters += [f"{dialect.long} size{n}" for n in range(len(kernel.sizes))]
+        parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(kernel.tensor_maps))]
+        with writer.block(f"{dialect.kernel.format(threads=kernel.thread.extent)} {symbol}({', '.join(parameters)})"):
+            self._declare_tensors()
+            for n, dim in enumerate(kernel.sizes):
+                self._indices.names[dim] = writer.fresh("n")
+                writer.line(f"const {self._indices.type(Index.of(Size.of(dim)))} n{n} = size{n};")
+            self._declare(kernel.item, dialect.item)
+            self._declare(kernel.thread, dialect.thread)
+            for counter in kernel.counters:
+                self._declare(counter, "0", constant=False)
+            self._statements(kernel.body)
+        return "\n".join(writer.lines)
+
+    def _name(self, tensor: Tensor, prefix: str) -> str:
+        return self._buffers.names.setdefault(tensor, self._writer.fresh(prefix))
+
+    def _pointer(self, tensor: Tensor) -> str:
+        return f"{self._dialect.qualifiers[tensor.memory]}{self._writer.type(tensor.dtype, in_memory=True)}*"
+
+    def _declare_tensors(self) -> None:
+        kernel, writer = self._kernel, self._writer
+        if kernel.shared:
+            writer.line(self._dialect.shared.format(chunks=max(-(-kernel.shared_bytes // CHUNK), 1)))
+        for tensor, offset in kernel.shared:
+            pointer = self._pointer(tensor)
+            writer.line(f"{pointer} const {self._name(tensor, 's')} = ({pointer})(shared + {offset // CHUNK});")
+        for tensor in kernel.registers:
+            name, count = self._name(tensor, "r"), max(greatest(tensor.size), 1)
+            if is_packed(tensor):
+                writer.line(f"uint {name}[{-(-count * tensor.dtype.bytes // WORD)}] = {{0}};")
+            else:
+                writer.line(f"{writer.type(tensor.dtype)} {name}[{count}];")
+
+    def _declare(self, var: Var, text: str, constant: bool = True) -> None:
+        name = self._indices.names[var] = self._writer.fresh("i")
+        self._writer.line(f"{'const ' * constant}{self._indices.type(Index.of(var.extent))} {name} = {text};")
+
+    def _statements(self, body: Sequence[Statement]) -> None:
+        writer, indices, values = self._writer, self._indices, self._values
+        for statement in body:
+            values.start()
+            match statement:
+                case Store():
+                    values.store(statement)
+                case For():
+                    self._loop(statement)
+                case Let(var, index, inner):
+                    self._declare(var, indices.index(index))
+                    if self._kernel.cluster > 1 and index == self._kernel.item.index % self._kernel.cluster:
+                        self._buffers.rank = var.index
+                    self._statements(inner)
+                case If(guard, inner, otherwise):
+                    with writer.block(f"if ({indices.guard(guard)})"):
+                        self._statements(inner)
+                    if otherwise:
+                        with writer.block("else"):
+                            self._statements(otherwise)
+                case Barrier(scope):
+                    writer.line(self._dialect.barriers[scope])
+                case Assign(var, (value,)):
+                    writer.line(f"{indices.names[var]} = {self._integer(value)};")
+                case Shuffle(distance, (Read(tensor, (address,)), source)):
+                    moved = f"__shfl_xor_sync(~0u, {values.value(source)}, {distance})"
+                    writer.line(self._buffers.store(tensor, address, f"({writer.type(tensor.dtype)}){moved}"))
+                case Instruction():
+                    self._instruction(statement)
+
+    def _loop(self, loop: For) -> None:
+        writer, indices = self._writer, self._indices
+        limits = [[Index.of(0), *loop.starts], [Index.of(loop.var.extent), *loop.stops]]
+        type, ends = indices.type(*limits[0], *limits[1]), []
+        for (first, *others), tighter in zip(limits, "><", strict=True):
+            end = indices.index(first)
+            for other in others:
+                end, text = writer.named(type, end), writer.named(type, indices.index(other))
+                end = writer.named(type, f"{text} {tighter} {end} ? {text} : {end}")
+            ends.append(end)
+        # The compiler may unroll an innermost loop as it sees fit, and no other.
+        if loop.unrolled or any(not isinstance(s, Store | If) for s in _flattened(loop.body)):
+            writer.line("#pragma unroll" if loop.unrolled else "#pragma unroll 1")
+        name = indices.names[loop.var] = writer.fresh("i")
+        with writer.block(f"for ({type} {name} = {ends[0]}; {name} < {ends[1]}; ++{name})"):
+            self._statements(loop.body)
+
+    def _integer(self, value: Expr) -> str:
+        return self._indices.index(value.index) if isinstance(value, IndexValue) else self._values.value(value)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        outputs: list[str] = []
+        inputs: list[str] = []
+        for role, operand in zip(instruction.roles, instruction.operands, strict=True):
+            (outputs if role in (Role.WRITTEN, Role.UPDATED) else inputs).append(self._operand(role, operand))
+        self._writer.line(
+            f'asm volatile("{instruction.text}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");'
+        )
+
+    def _operand(self, role: Role, operand: Expr) -> str:
+        if role is Role.INTEGER:
+            return f'"r"((int)({self._integer(operand)}))'
+        if isinstance(operand, Const):
+            return f'"l"(&map{operand.value})'
+        assert isinstance(operand, Read)
+        place = self._buffers.place(operand.tensor, operand.indices[0])
+        if role is not Role.ADDRESS:
+            return f'"{CONSTRAINTS[role]}{"f" if operand.dtype is DType.FLOAT32 else "r"}"({place})'
+        if operand.tensor.memory is Memory.GLOBAL:
+            return f'"l"(&{place})'
+        return f'"r"((uint)__cvta_generic_to_shared(&{place}))'

@@ -1,0 +1,117 @@
+"""Prints accesses to tensors: by element, or by aligned runs of 32-bit words.
+
+Registers hold small elements packed into words, as memory does, so that a vector passes through them untouched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernsmith.emit.c.indices import Indices
+from kernsmith.emit.c.operations import bitcast, bits_of
+from kernsmith.emit.c.writer import Writer, unsigned
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Memory, Read, Tensor
+from kernsmith.ir.index import ZERO, Index, Var
+from kernsmith.ir.size import greatest, product
+
+WORD = 4
+CHUNK = 16  # The widest access, and the unit that a swizzle moves.
+BANKS = 128  # The bytes of one row of shared memory's banks.
+
+
+def is_packed(tensor: Tensor) -> bool:
+    return tensor.memory is Memory.REGISTER and tensor.dtype.bytes < WORD
+
+
+def run_length(tensor: Tensor, address: Index, lane: Var) -> int:
+    """How many lanes one access to words serves; zero where elements must be taken one by one."""
+    if address.stride(lane) != 1 or tensor.dtype.bytes > WORD:
+        return 0
+    sizes = (CHUNK, CHUNK // 2, WORD) if tensor.memory is not Memory.REGISTER else (WORD,)
+    first, lanes = address.substituted({lane: ZERO}), greatest(lane.extent)
+    runs = (size // tensor.dtype.bytes for size in sizes)
+    return next((run for run in runs if run > 1 and lanes % run == 0 and first % run == ZERO), 0)
+
+
+class Buffers:
+    def __init__(self, writer: Writer, indices: Indices) -> None:
+        self.names: dict[Tensor, str] = {}
+        self.rank = ZERO  # This block's place in its cluster.
+        self._writer = writer
+        self._indices = indices
+
+    def place(self, tensor: Tensor, address: Index) -> str:
+        """The element as something to assign to, or to take the address of; of packed registers, its word."""
+        name = self.names[tensor]
+        if is_packed(tensor):
+            address //= WORD // tensor.dtype.bytes
+        elif tensor.memory is Memory.CLUSTER:
+            part = product(tensor.shape[1:])
+            if (owner := address // part) != self.rank:
+                name = f"(({self._writer.type(tensor.dtype, True)}*)in_block({name}, {self._indices.index(owner)}))"
+            address %= part
+        return f"{name}[{self._swizzled(tensor, address) if tensor.swizzle else self._indices.index(address)}]"
+
+    def _swizzled(self, tensor: Tensor, address: Index) -> str:
+        """Within a row of the swizzle, a chunk's number is xor-ed with the number of its row of banks."""
+        chunk, row = CHUNK // tensor.dtype.bytes, tensor.swizzle // tensor.dtype.bytes
+        turn = address // (BANKS // tensor.dtype.bytes) % (row // chunk) * chunk
+        if turn == ZERO or tensor.memory not in (Memory.SHARED, Memory.CLUSTER):
+            return self._indices.index(address)
+        start, within, turned = (self._indices.index(i) for i in (address // row * row, address % row, turn))
+        return f"{start} + (({within}) ^ ({turned}))"
+
+    def _shift(self, tensor: Tensor, address: Index) -> str:
+        return f"({self._indices.index(address % (WORD // tensor.dtype.bytes) * tensor.dtype.bits)})"
+
+    def load(self, tensor: Tensor, address: Index) -> str:
+        text = self.place(tensor, address)
+        if is_packed(tensor):
+            return self.unpacked(text, self._shift(tensor, address), tensor.dtype)
+        return f"({text} != 0)" if tensor.dtype is DType.BOOL else text
+
+    def store(self, tensor: Tensor, address: Index, value: str) -> str:
+        place = self.place(tensor, address)
+        if is_packed(tensor):
+            shift = self._shift(tensor, address)
+            kept = f"{place} & ~({2**tensor.dtype.bits - 1}u << {shift})"
+            value = f"({kept}) | {self.packed([value], tensor.dtype)} << {shift}"
+        return f"{place} = {value};"
+
+    def unpacked(self, word: str, shift: str, dtype: DType) -> str:
+        if dtype.bytes == WORD:
+            return bitcast(self._writer, word, DType.UINT32, dtype)
+        bits = f"({self._writer.type(unsigned(dtype))})({word} >> {shift})"
+        return f"({bits} != 0)" if dtype is DType.BOOL else bitcast(self._writer, bits, unsigned(dtype), dtype)
+
+    def packed(self, values: Sequence[str], dtype: DType) -> str:
+        """The word that holds these elements, the first in its lowest bits."""
+        parts = [f"(uint){bitcast(self._writer, value, dtype, unsigned(dtype))}" for value in values]
+        return "(" + " | ".join(f"{part} << {n * dtype.bits}" if n else part for n, part in enumerate(parts)) + ")"
+
+    def _words(self, tensor: Tensor, address: Index, count: int) -> tuple[str, str]:
+        """The type and the place of a run of words."""
+        type, place = "uint" if count == 1 else f"uint{count}", self.place(tensor, address)
+        return type, place if is_packed(
+            tensor
+        ) else f"*({self._writer.dialect.qualifiers[tensor.memory]}{type}*)&{place}"
+
+    def _vector(self, words: Sequence[str]) -> str:
+        return self._writer.dialect.words.format(count=len(words), items=", ".join(words)) if words[1:] else words[0]
+
+    def load_words(self, access: Read, address: Index, run: int) -> list[str]:
+        dtype, writer = access.dtype, self._writer
+        count = run * dtype.bytes // WORD
+        type, place = self._words(access.tensor, address, count)
+        if access.guard.always:
+            name = writer.named(type, place)
+        else:
+            fill = sum(bits_of(access.fill, dtype) << shift for shift in range(0, 8 * WORD, dtype.bits))
+            name, test = writer.fresh("v"), self._indices.guard(access.guard)
+            writer.line(f"{type} {name} = {self._vector([f'{fill}u'] * count)};")
+            writer.line(f"if ({test}) {name} = {place};")
+        return [f"{name}.{field}" for field in "xyzw"[:count]] if count > 1 else [name]
+
+    def store_words(self, tensor: Tensor, address: Index, words: Sequence[str]) -> str:
+        return f"{self._words(tensor, address, len(words))[1]} = {self._vector(words)};"

@@ -1,0 +1,88 @@
+"""Prints constants and element functions. Each text binds as tightly as a cast does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernsmith.emit.c.writer import Writer, unsigned
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import COMPARISONS, Apply, Number, Op
+
+# Overflow of a signed type is undefined in C, so these are done in an unsigned one.
+WRAPPING = (Op.ADD, Op.SUB, Op.MUL, Op.SHL)
+INFIX = {op: op.value for op in (*WRAPPING, Op.DIV, Op.AND, Op.OR, Op.XOR, Op.SHR)}
+
+
+def bits_of(value: Number, dtype: DType) -> int:
+    if not dtype.is_float:
+        return int(value) % 2**dtype.bits
+    with np.errstate(over="ignore"):
+        return int(np.array(float(value)).astype(dtype.numpy).view(unsigned(dtype).numpy))
+
+
+def constant(writer: Writer, value: Number, dtype: DType) -> str:
+    if dtype is DType.BOOL:
+        return "true" if value else "false"
+    bits = bits_of(value, dtype)
+    if dtype.is_float and not dtype.is_half:
+        rounded = np.array(bits, unsigned(dtype).numpy).view(dtype.numpy)[()]
+        if not np.isfinite(rounded):
+            return bitcast(writer, f"{bits:#x}u", unsigned(dtype), dtype)
+        text = str(rounded) + "f" * (dtype is DType.FLOAT32)
+        return f"({text})" if text.startswith("-") else text
+    return f"({writer.type(dtype)}){bits}u" if dtype is not DType.INT32 or value < 0 else str(bits)
+
+
+def bitcast(writer: Writer, text: str, source: DType, target: DType) -> str:
+    casts, word = writer.dialect.bitcasts, unsigned(source)
+    if source is target:
+        return text
+    if source is not word:
+        text = casts.get((source, word), f"({writer.type(word)}){{}}").format(text)
+    return text if target is word else casts.get((word, target), f"({writer.type(target)}){{}}").format(text)
+
+
+def operation(writer: Writer, node: Apply, args: Sequence[str]) -> str:
+    op, source, result = node.op, node.args[0].dtype, writer.type(node.dtype)
+    first = args[0]
+    match op:
+        case Op.SELECT:
+            return "({} ? {} : {})".format(*args)
+        case Op.CAST if DType.FLOAT16 in (source, node.dtype):
+            return f"{'from' if source is DType.FLOAT16 else 'to'}_half({first})"
+        case Op.CAST:
+            return f"({result}){first}"
+        case Op.BITCAST:
+            return bitcast(writer, first, source, node.dtype)
+        case _ if op in COMPARISONS:
+            return f"({first} {op.value} {args[1]})"
+        case Op.NOT if source is DType.BOOL:
+            return f"!{first}"
+    if not source.is_float:
+        return f"({result})({_on_integers(writer, op, source, args)})"
+    if op in INFIX:
+        return f"({first} {op.value} {args[1]})"
+    if op is Op.NEG:
+        return f"(-{first})"
+    if op in (Op.MIN, Op.MAX):
+        return f"{op.value}_{result}({', '.join(args)})"
+    return f"{op.value}{writer.dialect.float_suffix * (source is DType.FLOAT32)}({', '.join(args)})"
+
+
+def _on_integers(writer: Writer, op: Op, dtype: DType, args: Sequence[str]) -> str:
+    natural = "(uint64)" if dtype.bits == 64 else "(uint)"
+    match op:
+        case Op.NOT:
+            return f"~{args[0]}"
+        case Op.NEG:
+            return f"0 - {natural}{args[0]}"
+        case Op.REM:
+            return " % ".join(args)
+        case Op.FMA:
+            return "{} * {} + {}".format(*(natural + arg for arg in args))
+        case Op.MIN | Op.MAX:
+            a, b = (writer.named(writer.type(dtype), arg) for arg in args)
+            return f"{a} {'<' if op is Op.MIN else '>'} {b} ? {a} : {b}"
+    return f" {INFIX[op]} ".join(natural * (op in WRAPPING) + arg for arg in args)

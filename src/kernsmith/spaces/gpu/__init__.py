@@ -1,0 +1,33 @@
+"""The spaces for GPUs, picked by each group's structure."""
+
+from collections.abc import Sequence
+
+from kernsmith.schedule import Schedule
+from kernsmith.spaces.gpu.reductions import reduction
+from kernsmith.spaces.gpu.rows import recurrent, rows
+from kernsmith.spaces.groups import Recurrent, epilogue_of, groups
+from kernsmith.targets.hardware import Gpu
+
+
+def gpu_space(schedule: Schedule, gpu: Gpu) -> None:
+    for group in groups(schedule):
+        if isinstance(group, Recurrent):
+            recurrent(schedule, gpu, group)
+        elif not group.producers:
+            _single(schedule, gpu, group.root, group.epilogue)
+        elif not rows(schedule, gpu, group):
+            _one_by_one(schedule, gpu, [*group.producers, group.root, *group.epilogue])
+
+
+def _one_by_one(schedule: Schedule, gpu: Gpu, stages: Sequence[str]) -> None:
+    """A kernel for each stage, but for the maps that take over a reduction's result."""
+    pending = list(stages)
+    while pending:
+        first, *others = map(schedule.stage, pending)
+        epilogue = [leaf.name for leaf in epilogue_of(schedule, first, [first, *others])] if first.reducer else []
+        _single(schedule, gpu, first.name, epilogue)
+        pending = [leaf.name for leaf in others if leaf.name not in epilogue]
+
+
+def _single(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
+    reduction(schedule, gpu, stage, epilogue)
