@@ -25,12 +25,15 @@ def doctor(json: options.Json = False) -> None:
 
 
 def _examine(name: str) -> dict[str, str]:
+    from kernsmith.spaces import default_space
+
     try:
         target = ks.Target(name)
         x = ks.placeholder(100, name="x")
         module = ks.function([x], [ks.compute(100, lambda i: 2 * x[i] + 1, name="doctor")])
+        default_space(schedule := ks.Schedule(module, target))
         values = np.arange(100, dtype=np.float32)
-        if not np.array_equal(ks.compile(module, target, database=ks.Database.in_memory())(values), 2 * values + 1):
+        if not np.array_equal(ks.compile(schedule)(values), 2 * values + 1):
             raise Error(f"a tiny kernel gave a wrong answer on {target}: update the driver")
         state, detail = "ok", str(target)
     except Error as error:

@@ -13,6 +13,9 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Tensor
 from kernsmith.runtime.memory import Array
 
+_NUMPY_VALUES = (np.ndarray, np.generic)
+_PYTHON_VALUES = (bool, int, float, list, tuple)
+
 
 def in_order(inputs: Sequence[Tensor], positional: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
     """One argument for each input."""
@@ -43,6 +46,7 @@ def destinations(outputs: Sequence[Tensor], out: Any) -> list[Any]:
 
 
 def is_torch(value: Any) -> bool:
+    # Nothing is a tensor unless the caller has imported torch.
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
@@ -53,11 +57,11 @@ def wrong_type(role: str, tensor: Tensor, found: Any) -> Error:
 
 def host_view(value: Any, tensor: Tensor, role: str = "argument") -> Array:
     """The value as a NumPy array of the tensor's type, sharing its memory if it has any."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY_VALUES):
         array = np.asarray(value)
     elif is_torch(value):
         array = _from_torch(value, tensor, role)
-    elif isinstance(value, bool | int | float | list | tuple):
+    elif isinstance(value, _PYTHON_VALUES):
         array = _from_python(value, tensor, role)
     else:
         try:
@@ -74,7 +78,7 @@ def host_view(value: Any, tensor: Tensor, role: str = "argument") -> Array:
 
 def writable_view(value: Any, tensor: Tensor, role: str) -> Array:
     array = host_view(value, tensor, role)
-    if not array.flags.writeable or isinstance(value, np.generic | bool | int | float | list | tuple):
+    if not array.flags.writeable or isinstance(value, (np.generic, *_PYTHON_VALUES)):
         raise Error(f"{role} {tensor.name!r} is written in place, so it must be a writable array")
     return array
 

@@ -107,6 +107,9 @@ class Executable:
             return call_with_tensors(self._loaded(on_gpu[0].device.index), self._sizing, arguments, given)
 
         views = [host_view(value, tensor) for value, tensor in zip(arguments, plan.inputs, strict=True)]
+        if out is None and not plan.aliases:
+            results = self._run([view if is_dense(view) else view.copy() for view in views])
+            return list(map(to_torch, results)) if tensors else results
         for _, position in plan.aliases:
             views[position] = writable_view(arguments[position], plan.inputs[position], "argument")
         outs = [
