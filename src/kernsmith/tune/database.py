@@ -108,10 +108,10 @@ class Database:
         found = self.best_records(top_k, **where)
         return [record for record in found if not isinstance(task, str) or record.task_name == task][:top_k]
 
-    def add(self, records: Iterable[TuningRecord]) -> int:
-        """Store all of the records or none. Returns how many were not here already."""
+    def add(self, records: Iterable[TuningRecord], sync: bool = True) -> int:
+        """Store all of the records or none. Returns how many were new. `sync` waits for the disk."""
         rows = [_row(record) for record in records]
-        with self._store.writing() as connection:
+        with self._store.writing(sync) as connection:
             return connection.executemany("INSERT OR IGNORE INTO records VALUES (?,?,?,?,?,?,?,?,?,?)", rows).rowcount
 
     def settle(self, winner: TuningRecord, finalists: Sequence[TuningRecord]) -> None:

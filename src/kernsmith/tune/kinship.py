@@ -30,7 +30,8 @@ class Identity:
         main = max(source.nodes, key=operation_count)
         axes = main.axes + main.reduce_axes if isinstance(main, Stage) else main.axes
         extents = tuple(typical(axis.extent) for axis in axes)
-        return Identity(task_key(source), parts["anchor structure"], extents, parts)
+        operands = " ".join(f"{'constant ' * (t in source.constant)}{t.dtype}" for t in main.operands)
+        return Identity(task_key(source), parts["anchor structure"], extents, {**parts, "operands": operands})
 
     def ratios(self, other: Identity) -> Sequence[float]:
         """By how many doublings each extent differs; infinite if the tasks are not of one family."""

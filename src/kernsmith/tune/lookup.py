@@ -1,4 +1,4 @@
-"""Finds the schedule to compile for each task: its best record, else one transferred from a near task, else the default."""
+"""Finds the schedule to compile for a task: its best record, else a near task's decisions, else the default."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kernsmith.tune.database import Database, PathLike
 from kernsmith.tune.kinship import Identity
 from kernsmith.tune.record import TuningRecord
 
-_REPLAYS = 8  # How many of a task's best records are tried before giving up on them.
+REPLAYS = 8  # How many of a task's best records are tried before giving up on them.
 # A transferred schedule is not measured, so it departs from the default only on good evidence.
 _MOST_DOUBLINGS = 2.0  # Of any one extent.
 _LEAST_GAIN = 0.97  # The record's time over its own task's default.
@@ -72,9 +72,7 @@ class _Lookup:
 
     def own(self) -> Schedule | None:
         where = {"task_key": self._identity.key, "target": self._target.key, "precision": self._precision}
-        schedules = (
-            replayed(self._task, self._target, each) for each in self._database.best_records(_REPLAYS, **where)
-        )
+        schedules = (replayed(self._task, self._target, each) for each in self._database.best_records(REPLAYS, **where))
         return next(filter(None, schedules), None)
 
     def transferred(self) -> Schedule | None:
@@ -86,9 +84,7 @@ class _Lookup:
             record
             for record in relatives
             if record.task_key != identity.key
-            and record.parts.get("constant inputs" if self._same(record, "structure") else "anchor structure")
-            == identity.parts["constant inputs" if self._same(record, "structure") else "anchor structure"]
-            and (self._same(record, "types") or not self._same(record, "structure"))
+            and self._same(record, "operands")
             and max(identity.ratios(Identity.of(record)), default=0) <= _MOST_DOUBLINGS
         ]
         source = min(near, key=lambda record: identity.distance(Identity.of(record)), default=None)
@@ -122,8 +118,8 @@ class _Lookup:
         def decide(name: str, options: tuple[Plain, ...]) -> Plain:
             move = moves.get(name)
             value = move.value if move and move.value in options[: move.rank + _RANK_SLACK + 1] else options[0]
-            # What was decided under one algorithm says nothing about another.
-            if not met and (name, value) != first and isinstance(value, str | None):
+            # All later decisions were made for the first one's value, which may even pick the algorithm.
+            if not met and (name, value) != first:
                 moves.clear()
             met.append(name)
             return value

@@ -16,7 +16,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from kernsmith.ir.errors import Error
+from kernsmith.ir.errors import Error, ScheduleError
 
 _START_SECS = 120.0
 _PARENT_POLL_SECS = 0.2
@@ -42,7 +42,11 @@ class Worker:
         self._start()
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """The method's result. Whatever goes wrong is a TrialError; starting up does not count against the timeout."""
+        """The method's result. Starting up does not count against the timeout.
+
+        A ScheduleError comes back as one, and all else as a TrialError. The process is kept only after a clean refusal,
+        which is any `Error` but a TrialError.
+        """
         with self._lock:
             if self._closed:
                 raise TrialError("tuning has stopped")
@@ -50,11 +54,13 @@ class Worker:
                 self._release()
                 self._start()
         if not self._ready:
-            self._exchange(self._greeting, _START_SECS)
+            self._reply(_START_SECS)
             self._ready = True
-        return self._exchange((method, arguments), timeout)
+        with suppress(OSError):  # Then it has died, which waiting for its reply finds out.
+            self._connection.send((method, arguments))
+        return self._reply(timeout)
 
-    def discard(self) -> None:
+    def _discard(self) -> None:
         """End the process, whose state is no longer trusted. The next call gets a new one."""
         self._process.kill()
         self._process.wait()
@@ -63,7 +69,7 @@ class Worker:
         """End the process for good. A call in progress fails."""
         with self._lock:
             self._closed = True
-            self.discard()
+            self._discard()
 
     def __del__(self) -> None:
         # Not in `close`, when another thread may still be reading.
@@ -85,19 +91,19 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self._connection = Connection(ours.detach())
+        self._connection.send(self._greeting)
         self._ready = False
 
     def _release(self) -> None:
         self._connection.close()
         self._output.close()
 
-    def _exchange(self, message: Any, timeout: float | None) -> Any:
+    def _reply(self, timeout: float | None) -> Any:
         try:
-            self._connection.send(message)
             started = time.monotonic()
             # The wait is rounded up to a millisecond, which a very short limit must not gain from.
             if not self._connection.poll(timeout) or (timeout and time.monotonic() - started > timeout):
-                self.discard()
+                self._discard()
                 raise TrialError(f"timed out after {timeout:.3g} s")
             outcome, value = self._connection.recv()
         except (EOFError, OSError):
@@ -105,13 +111,13 @@ class Worker:
         if outcome == "returned":
             return value
         if outcome == "broke" or not self._ready:
-            self.discard()
-        raise TrialError(value)
+            self._discard()
+        raise ScheduleError(value) if outcome == "invalid" else TrialError(value)
 
     def _post_mortem(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
-        self.discard()
+        self._discard()
         status = self._process.returncode
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _MESSAGE_BYTES))
@@ -138,8 +144,10 @@ def serve(descriptor: int, parent: int) -> None:
                 else:
                     result = getattr(service, name)(*arguments)
                 reply = pickle.dumps(("returned", result))
+            except TrialError as error:
+                reply = pickle.dumps(("broke", str(error)))
             except Error as error:
-                reply = pickle.dumps(("refused", str(error)))
+                reply = pickle.dumps(("invalid" if isinstance(error, ScheduleError) else "refused", str(error)))
             except Exception as error:
                 reply = pickle.dumps(("broke", f"{type(error).__name__}: {error}"))
             connection.send_bytes(reply)

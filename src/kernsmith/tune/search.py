@@ -12,7 +12,7 @@ from kernsmith.ir.graph import Task
 from kernsmith.tune.cost_model import MeteredModel
 from kernsmith.tune.explorer import Explorer, fingerprint
 from kernsmith.tune.kinship import Identity
-from kernsmith.tune.point import Choice, Point
+from kernsmith.tune.point import DEFAULT, Choice, Point
 from kernsmith.tune.record import TuningRecord
 
 _SIGNIFICANT = 0.99  # A smaller gain is within the noise.
@@ -52,12 +52,17 @@ class Search:
     @property
     def best(self) -> Measured:
         """The fastest point so far; the default, with an infinite time, until something has succeeded."""
-        return self.ranked[0] if self.ranked else Measured(math.inf, ())
+        return self.ranked[0] if self.ranked else Measured(math.inf, DEFAULT)
 
     @property
     def trials_since_gain(self) -> int:
         """How many of the latest trials together gained less than the noise."""
         return self.trials - bisect.bisect_left(self.history, True, key=lambda t: t * _SIGNIFICANT <= self.best.seconds)
+
+    @property
+    def first_choice(self) -> Choice | None:
+        """The first decision that has alternatives. It may pick another algorithm, and so change all the rest."""
+        return next((choice for choice in self.choices(DEFAULT) if len(choice.options) > 1), None)
 
     def hints(self) -> list[Point]:
         """The best points of similar tasks, nearest first: of this call's searches, then from the database."""

@@ -44,12 +44,15 @@ class Store:
                 return connection.execute(statement, values).fetchall() if self._is_set_up(connection) else []
 
     @contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        """A transaction that is kept whole or not at all. Other writers wait for it."""
+    def writing(self, sync: bool = True) -> Iterator[sqlite3.Connection]:
+        """A transaction that is kept whole or not at all. Other writers wait for it.
+
+        Without `sync` it survives the death of the process but not a power cut, and does not wait for the disk.
+        """
         with self._explained():
             if self.path:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._transaction("BEGIN IMMEDIATE") as connection:
+            with self._transaction("BEGIN IMMEDIATE", sync) as connection:
                 if not self._is_set_up(connection):
                     for statement in _SCHEMA:
                         connection.execute(statement)
@@ -70,12 +73,12 @@ class Store:
             if self.path and self.path.exists() and self.path.stat().st_size == 1:
                 raise sqlite3.DatabaseError("file is not a database")
             with closing(sqlite3.connect(str(self.path), _LOCK_PATIENCE_SECS, isolation_level=None)) as connection:
-                connection.execute("PRAGMA synchronous = NORMAL")
                 yield connection
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, begin: str, sync: bool = True) -> Iterator[sqlite3.Connection]:
         with self._connection() as connection, connection:
+            connection.execute(f"PRAGMA synchronous = {'NORMAL' if sync else 'OFF'}")
             connection.execute(begin)
             yield connection
 

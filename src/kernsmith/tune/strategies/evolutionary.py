@@ -32,8 +32,8 @@ class Evolutionary(Strategy):
 
     def propose(self, search: Search) -> Iterator[Point]:
         yield from search.hints()[:2]
-        # The first decision may pick another algorithm, about which no other trial would say anything.
-        for first in search.choices(DEFAULT)[:1]:
+        # No other trial would say anything about another algorithm.
+        if first := search.first_choice:
             yield from (moved(DEFAULT, first, rank) for rank in range(1, min(len(first.options), 3)))
         while True:
             informed_by = search.trials
@@ -66,12 +66,12 @@ class Evolutionary(Strategy):
 
 def _parents(search: Search) -> list[Point]:
     """The best points, and the best of each algorithm that is not far behind: it may be less well tuned yet."""
-    first = [choice.name for choice in search.choices(DEFAULT)[:1]]
+    first = search.first_choice
     leaders: dict[Point, Point] = {}
     for seconds, point in search.ranked:
         if seconds > 1.5 * search.best.seconds or len(leaders) == _PARENTS:
             break
-        leaders.setdefault(tuple(move for move in point if move.name in first), point)
+        leaders.setdefault(tuple(move for move in point if first and move.name == first.name), point)
     return [*(point for _, point in search.ranked[:_PARENTS]), *leaders.values()] or [DEFAULT]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kernsmith.tune.point import DEFAULT, Point, point_of
+from kernsmith.tune.point import Choice, Point, point_of
 from kernsmith.tune.search import Search
 from kernsmith.tune.strategies.strategy import Strategy
 
@@ -24,7 +24,10 @@ class ReplayTrace(Strategy):
     """
 
     def propose(self, search: Search) -> Iterator[Point]:
-        while choices := search.choices(DEFAULT):
-            first = choices[0]._replace(rank=search.rng.randrange(len(choices[0].options)))
-            rest = search.choices(point_of([first]))[1:]
-            yield point_of([first, *(each._replace(rank=search.rng.randrange(len(each.options))) for each in rest)])
+        def drawn(choice: Choice) -> Choice:
+            return choice._replace(rank=search.rng.randrange(len(choice.options)))
+
+        while first := search.first_choice:
+            first = drawn(first)
+            trace = search.choices(point_of([first]))
+            yield point_of(first if choice.name == first.name else drawn(choice) for choice in trace)

@@ -1,0 +1,146 @@
+"""One task's part in a call of `tune`: where its candidates come from, what becomes of them, and when it is over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kernsmith.ir.errors import Error, ScheduleError
+from kernsmith.targets import Target
+from kernsmith.tune.builder import Built
+from kernsmith.tune.database import Database
+from kernsmith.tune.explorer import Candidate, fingerprint
+from kernsmith.tune.finals import Finalist, Finals
+from kernsmith.tune.lookup import REPLAYS, replayed
+from kernsmith.tune.point import DEFAULT, Point
+from kernsmith.tune.progress import TaskProgress
+from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.runner import Job, Times
+from kernsmith.tune.search import Search
+from kernsmith.tune.strategies import Strategy
+
+_STUCK = 40  # After so many proposals in a row that were invalid or duplicates, points are drawn at random.
+_BARREN = 1000  # After so many, the space is taken to hold nothing more.
+_FAILURES_IN_A_ROW = 16
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What all of a call's trials have in common."""
+
+    target: Target
+    precision: str
+    device: str
+    cold: bool  # The model's weights do not stay in the cache from one run to the next.
+
+
+class Campaign:
+    def __init__(self, search: Search, strategy: Strategy, conditions: Conditions) -> None:
+        self.search, self._strategy, self._conditions = search, strategy, conditions
+        self.finals = Finals()
+        self.state = "waiting"
+        self._proposals: Iterator[Point] | None = None
+        self._fruitless = self._failures_in_a_row = 0
+        try:
+            self._default = search.explorer.visit(DEFAULT)
+        except ScheduleError as error:
+            raise Error(f"the space cannot schedule {search.task.name!r} even by default: {error}") from error
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it can propose now. A search waits for its default's result."""
+        return self.state == "searching" or (self.state == "waiting" and not self.search.pending)
+
+    def resume(self, database: Database) -> None:
+        """Go on from the task's stored records. A default that failed is tried again: the fault may lie elsewhere."""
+        search, target = self.search, self._conditions.target
+        where = {"task_key": search.identity.key, "target": target.key, "precision": self._conditions.precision}
+        stale = set()
+        for record in database.best_records(REPLAYS, **where):
+            if schedule := replayed(search.task, target, record):
+                self.finals.holder = Finalist(record, schedule.program)
+                break
+            stale.add(record.id)
+        assert self._default is not None
+        default = fingerprint(self._default.trace)
+        for record in database.records(None, **where):
+            if record.id not in stale:
+                search.learn(record)
+                if record.failure is None and fingerprint(record.trace) == default:
+                    self.finals.default, self.state = Finalist(record, self._default.program), "searching"
+
+    def propose(self) -> Candidate | None:
+        """The candidate at the next point, if that is valid and new."""
+        search = self.search
+        if self.state == "waiting":
+            return self._default
+        if search.explorer.exhausted or self._fruitless >= _BARREN:
+            self.state = "exhausted"
+            return None
+        self._proposals = self._proposals or iter(self._strategy.propose(search))
+        point = search.random_point() if self._fruitless >= _STUCK else next(self._proposals, None)
+        if point is None:
+            self.state = "exhausted"
+            return None
+        self._fruitless += 1
+        with suppress(ScheduleError):
+            if candidate := search.explorer.visit(point):
+                self._fruitless = 0
+                return candidate
+        return None
+
+    def is_default(self, candidate: Candidate) -> bool:
+        return candidate is self._default
+
+    def job(self, built: Built) -> Job:
+        return Job(self.search.identity.key, built, self._conditions.cold, self._conditions.precision)
+
+    def record(self, candidate: Candidate, times: Times, failure: str | None) -> TuningRecord:
+        identity = self.search.identity
+        return TuningRecord(
+            task_name=self.search.task.name,
+            task_key=identity.key,
+            target=self._conditions.target.key,
+            precision=self._conditions.precision,
+            trace=candidate.trace,
+            run_secs=times,
+            failure=failure,
+            device=self._conditions.device,
+            point=candidate.point,
+            family=identity.family,
+            extents=identity.extents,
+            parts=identity.parts,
+        )
+
+    def learn(self, candidate: Candidate, record: TuningRecord, built: Built | None) -> None:
+        search = self.search
+        search.learn(record)
+        search.trials += 1
+        search.history.append(search.best.seconds)
+        if self.state == "waiting":
+            self.state = "searching"
+        if record.failure is None:
+            self._failures_in_a_row = 0
+            self.finals.enter(Finalist(record, candidate.program, built), self.is_default(candidate))
+            return
+        search.failures += 1
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+            self.state = "failed"
+
+    def progress(self) -> TaskProgress:
+        search, finals = self.search, self.finals
+        default_secs = finals.default.record.seconds if finals.default else None
+        best_secs = finals.winner.record.seconds if finals.winner else search.best.seconds
+        return TaskProgress(
+            search.task.name,
+            search.weight,
+            search.task.flops,
+            search.trials,
+            search.failures,
+            default_secs,
+            best_secs if best_secs < math.inf else None,
+            self.state,
+        )

@@ -1,0 +1,61 @@
+"""A task's finalists. Times taken minutes apart differ by more than good schedules do, so these meet side by side."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kernsmith.ir.program import Program
+from kernsmith.tune.builder import Built
+from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.runner import Times
+
+_CHALLENGERS = 4
+_IN_REACH = 1.25  # Of the fastest time: noise does not explain more.
+_MARGIN = 0.99  # Within this of the default, the default stays.
+
+
+@dataclass(eq=False)
+class Finalist:
+    record: TuningRecord
+    program: Program
+    built: Built | None = None  # A stored record has to be built again.
+
+
+class Finals:
+    """The default, the `holder` from earlier calls, and the fastest of this call's trials."""
+
+    def __init__(self) -> None:
+        self.default: Finalist | None = None
+        self.holder: Finalist | None = None
+        self.winner: Finalist | None = None
+        self._challengers: list[Finalist] = []
+
+    def enter(self, finalist: Finalist, is_default: bool) -> None:
+        if is_default:
+            self.default = finalist
+            return
+        ranked = sorted([*self._challengers, finalist], key=lambda each: each.record.seconds)[:_CHALLENGERS]
+        self._challengers = [each for each in ranked if each.record.seconds <= _IN_REACH * ranked[0].record.seconds]
+
+    @property
+    def field(self) -> list[Finalist]:
+        """Each finalist once, the default first."""
+        distinct: dict[str, Finalist] = {}
+        for finalist in filter(None, (self.default, self.holder, *self._challengers)):
+            distinct.setdefault(finalist.record.id, finalist)
+        return list(distinct.values())
+
+    def decide(self, finalists: Sequence[Finalist], times: Sequence[Times]) -> Finalist:
+        """Give the finalists their new times, and name the winner."""
+        for finalist, taken in zip(finalists, times, strict=True):
+            finalist.record = replace(finalist.record, run_secs=taken)
+        self.winner = min(finalists, key=lambda finalist: finalist.record.seconds)
+        if self.default in finalists and self.default is not None:
+            # Round by round too, since a burst of noise can shift a median.
+            ours, theirs = self.winner.record, self.default.record
+            ratios = [mine / other for mine, other in zip(ours.run_secs, theirs.run_secs, strict=True)]
+            if max(statistics.median(ratios), ours.seconds / theirs.seconds) > _MARGIN:
+                self.winner = self.default
+        return self.winner

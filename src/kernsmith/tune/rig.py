@@ -1,0 +1,134 @@
+"""The runner's worker: loads candidates, checks them and times them, keeping what several can share."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kernsmith.graph import task_plan, task_sizes
+from kernsmith.ir.errors import Error
+from kernsmith.ir.expr import Tensor
+from kernsmith.ir.graph import Task
+from kernsmith.ir.printer import Printer
+from kernsmith.ir.reference import fold
+from kernsmith.ir.size import Dim
+from kernsmith.runtime import Executable
+from kernsmith.runtime.device import Timer
+from kernsmith.runtime.memory import Array
+from kernsmith.targets.hardware import Cpu, Hardware
+from kernsmith.tune.oracle import Oracle
+from kernsmith.tune.peak import peak_flops
+from kernsmith.tune.process import TrialError
+from kernsmith.tune.runner import EvaluatorConfig, Job, Times, last_level_cache
+from kernsmith.tune.stopwatch import Stopwatch, in_turns, is_adaptive
+
+Value = TypeVar("Value")
+
+KEPT_BYTES = 320 << 20
+_MOST_SIZES = 3
+_MOST_COPIES = 256  # Weights so small that more would be needed cost little to fetch, and are left warm.
+_FIRST_RUN_EXTRA_SECS = 0.02  # What page faults and sleeping threads may add to a first run.
+
+
+def typical_sizes(task: Task) -> list[dict[Dim, int]]:
+    """The sizes to time a task at, largest first: each size goes through its typical values, or stays at its bound."""
+    values = {dim: sorted(dim.typical, reverse=True) or [dim.max] for dim in task_sizes(task)}
+    count = min(max(map(len, values.values()), default=1), _MOST_SIZES)
+    shares = np.linspace(0, 1, count)
+    return [{dim: each[round(share * (len(each) - 1))] for dim, each in values.items()} for share in shares]
+
+
+class Shelf:
+    """Keeps the most recently used values, up to a total size. The newest two stay whatever their size."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], list[Value]]) -> list[Value]:
+        if key not in self._items:
+            values: list[Any] = make()
+            self._items[key] = values, sum(value.nbytes for value in values)
+        self._items.move_to_end(key)
+        while len(self._items) > 2 and sum(size for _, size in self._items.values()) > self._capacity:
+            self._items.popitem(last=False)
+        return list(self._items[key][0])
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    """Ends the worker on a failure: the candidate may have written anywhere, or spoilt the device's context."""
+    try:
+        yield
+    except Error as error:
+        raise TrialError(str(error)) from None
+
+
+class Rig:
+    def __init__(self, hardware: Hardware, config: EvaluatorConfig, alloc_repeat: int) -> None:
+        self._hardware, self._config, self._alloc_repeat = hardware, config, alloc_repeat
+        self._shelf = Shelf(KEPT_BYTES)
+
+    def prepare(self, job: Job) -> None:
+        self._oracles(job)
+
+    def peak_flops(self) -> float | None:
+        return peak_flops(self._hardware) if isinstance(self._hardware, Cpu) else None
+
+    def measure(self, job: Job, best: float) -> Times:
+        may_cut = is_adaptive(self._config) and self._alloc_repeat == 1
+        times: Times = ()
+        for _ in range(self._alloc_repeat):
+            timers = self._timers(job)
+            with _running():
+                times += self._checked_times(timers, self._oracles(job), best if may_cut else math.inf)
+        return times
+
+    def compare(self, jobs: Sequence[Job], seconds: float) -> list[Times]:
+        watches = [Stopwatch(self._timers(job), self._config) for job in jobs]
+        count = None if is_adaptive(self._config) else (self._config.repeat or 1) * self._alloc_repeat
+        with _running():
+            return in_turns(watches, seconds, count)
+
+    def _checked_times(self, timers: Sequence[Timer], oracles: Sequence[Oracle], best: float) -> Times:
+        first = statistics.fmean(timer.seconds(1) for timer in timers)
+        for timer, oracle in zip(timers, oracles, strict=True):
+            oracle.check(timer.outputs())
+        # A GPU's driver may compile during the first run.
+        if isinstance(self._hardware, Cpu) and first > 2 * best + _FIRST_RUN_EXTRA_SECS:
+            return (first,)
+        watch = Stopwatch(timers, self._config)
+        watch.warm(first if isinstance(self._hardware, Cpu) else 0.0)
+        return watch.times(best)
+
+    def _oracles(self, job: Job) -> list[Oracle]:
+        task = job.built.task
+        return self._shelf.get(job.key, lambda: [Oracle(task, sizes, job.precision) for sizes in typical_sizes(task)])
+
+    def _timers(self, job: Job) -> list[Timer]:
+        """The candidate, loaded with fresh buffers and poisoned outputs, at each typical size."""
+        task, timers = job.built.task, []
+        for number, (sizes, oracle) in enumerate(zip(typical_sizes(task), self._oracles(job), strict=True)):
+            arrays = dict(zip(task.inputs, oracle.inputs, strict=True))
+            constants = {tensor: arrays.pop(tensor) for tensor in task.inputs if tensor in task.constant}
+            plan = task_plan(task, job.built.artifact, self._hardware, constants | self._packed(job, number, constants))
+            copies = math.ceil(1.25 * last_level_cache(self._hardware) / (sum(c.nbytes for c in plan.constants) or 1))
+            markers = [np.empty((size, 0), np.uint8) for size in sizes.values()]
+            is_cold = job.cold and copies <= _MOST_COPIES
+            timers.append(Executable(plan).timer(*arrays.values(), *markers, copies=copies if is_cold else 1))
+        return timers
+
+    def _packed(self, job: Job, number: int, constants: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+        """The weights as the candidate wants them. Many candidates want the same, and packing can outlast a trial."""
+        task, artifact = job.built.task, job.built.artifact
+        used = {buffer for launch in artifact.launches for buffer in launch.buffers}
+        wanted = [output for stage in artifact.prepared for output in stage.outputs if output in used]
+        recipe = Printer(anonymous=True).function(task.inputs, (), artifact.prepared, wanted)
+        arrays = self._shelf.get((job.key, number, recipe), lambda: fold(artifact.prepared, constants, wanted))
+        return dict(zip(wanted, arrays, strict=True))
