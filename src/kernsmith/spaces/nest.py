@@ -115,6 +115,19 @@ class Sides:
     right: list[Read]
 
 
+def split_by_digits(schedule: Schedule, nest: Nest) -> Nest:
+    """Split each loop of a reduction that its operands use through `//` or `%`, so that each uses only its digits.
+
+    That turns the groups of a convolution, or the phases of a transposed one, into loops of their own.
+    """
+    parts = [d for access in nest.leaf.reads for index in access.indices for d in index.terms if isinstance(d, Part)]
+    for var in nest.spatial if nest.reduced else ():
+        cuts = {p.modulus if p.divisor == 1 else p.divisor for p in parts if p.form.stride(var) == 1}
+        if len(cuts) == 1 and isinstance(cut := cuts.pop(), int) and var.extent != cut and var.extent % cut == 0:
+            schedule.split(var.name, cut)
+    return Nest.of(schedule, nest.name)
+
+
 def unit_loop(schedule: Schedule, loop: str) -> list[str]:
     """A loop of one iteration around a loop, for a recipe that needs a place there; and the old loop's new name."""
     whole, unit = schedule.split(loop, 1)

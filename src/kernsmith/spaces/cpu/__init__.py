@@ -1,12 +1,13 @@
 """The spaces for processors, picked by each group's structure."""
 
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.cpu.contraction import contraction, ranked_sides
+from kernsmith.spaces.cpu.contraction import contraction
+from kernsmith.spaces.cpu.products import ranked_sides
 from kernsmith.spaces.cpu.rows import inner_stages, rows
 from kernsmith.spaces.cpu.vectors import vectorise
 from kernsmith.spaces.cpu.winograd import algorithms, winograd
 from kernsmith.spaces.groups import Group, Recurrent, groups
-from kernsmith.spaces.nest import Nest
+from kernsmith.spaces.nest import Nest, split_by_digits
 from kernsmith.targets.hardware import Cpu
 
 
@@ -24,10 +25,11 @@ def cpu_space(schedule: Schedule, cpu: Cpu) -> None:
 
 def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:
     nest = Nest.of(schedule, group.root)
+    if nest.sides() and (tile := schedule.choose("winograd", algorithms(schedule, cpu, nest))):
+        return winograd(schedule, cpu, group.root, tile, group.epilogue)
+    nest = split_by_digits(schedule, nest)
     if not (sides := nest.sides()):
         return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)
-    if tile := schedule.choose("winograd", algorithms(schedule, cpu, nest)):
-        return winograd(schedule, cpu, group.root, tile, group.epilogue)
     ranked = [None if option is None else sides.index(option) for option in ranked_sides(schedule, cpu, nest)]
     if (side := schedule.choose("columns", ranked)) is None:
         return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)

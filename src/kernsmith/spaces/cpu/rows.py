@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kernsmith.ir.expr import Op
 from kernsmith.ir.index import Var
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.cpu.contraction import inner_contraction, ranked_sides
+from kernsmith.spaces.cpu.products import inner_contraction, ranked_sides
 from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, choose_tile, lanes_for, tiles_by_speed
 from kernsmith.spaces.cpu.vectors import vectorise
 from kernsmith.spaces.groups import Group, epilogue_of, take_epilogue

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from kernsmith.ir.expr import Apply, Read, walk
-from kernsmith.ir.index import Var
+from kernsmith.ir.index import Var, flattened
 from kernsmith.ir.size import typical
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, bind_tile, lanes_for, pack
@@ -31,22 +31,30 @@ def vectorise(schedule: Schedule, cpu: Cpu, stage: str, at: str | None = None, e
         vectorise(schedule, cpu, late, at)
 
 
+def channels_last_copy(schedule: Schedule, cpu: Cpu, stage: str, access: Read, channel: Var) -> None:
+    """Give a stage a padded copy of an operand, in which the axis that a loop moves along is innermost."""
+    copy = schedule.stage_in(stage, access.tensor.name, None)
+    schedule.set_layout(copy, sorted(range(len(access.indices)), key=lambda n: channel in access.indices[n].variables))
+    vectorise(schedule, cpu, copy)
+
+
 def _vectorise(schedule: Schedule, cpu: Cpu, nest: Nest, parallel: bool, epilogue: Sequence[str]) -> Sequence[str]:
     """Returns the stages of the epilogue that were not taken in."""
     lanes = lanes_for(cpu, nest.leaf)
     ranked = sorted(reversed(nest.spatial + nest.reduced), key=lambda var: _lane_cost(schedule, nest, var, lanes))
     if not ranked:
         return epilogue
+    threads = cpu.threads if parallel else 0
+    if not nest.reduced and _transposed(schedule, nest, lanes, threads):
+        return epilogue
     costs = [_lane_cost(schedule, nest, var, lanes) for var in ranked]
     close = [var for var, cost in zip(ranked, costs, strict=True) if cost <= 1.5 * costs[0]]
     lane = ranked[schedule.choose("lanes_along", range(len(close)))] if len(close) > 1 else ranked[0]
-    threads = cpu.threads if parallel else 0
     if lane in nest.reduced:
         return _along_reduction(schedule, nest, lane, lanes, threads, epilogue)
     if nest.reduced:
         return _across_outputs(schedule, cpu, nest, lane, lanes, threads, epilogue)
-    if not _transposed(schedule, nest, lane, lanes, threads):
-        _map(schedule, nest, lane, lanes, threads)
+    _map(schedule, nest, lane, lanes, threads)
     return epilogue
 
 
@@ -57,7 +65,7 @@ def _lane_cost(schedule: Schedule, nest: Nest, var: Var, lanes: int) -> float:
     for access in nest.leaf.reads:
         step = stride(access.tensor, access.indices, var)
         repacked = nest.reduced and var in nest.spatial and is_constant(schedule, access.tensor)
-        uneven = any(index.stride(var) is None for index in access.indices)
+        uneven = flattened(access.indices, access.tensor.shape).stride(var) is None
         cycles += 0.5 if repacked else 2 * lanes if uneven else {0: 0.5, 1: 0.5, 2: 2}.get(step, lanes)
     if var in nest.reduced:
         cycles += 12 * lanes / size(nest.reduced)
@@ -119,15 +127,18 @@ def _map(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) ->
         schedule.peel(chunks)
 
 
-def _transposed(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) -> bool:
+def _transposed(schedule: Schedule, nest: Nest, lanes: int, threads: int) -> bool:
     """Where an operand is contiguous along another loop, load square blocks of it and turn them in registers."""
+    lane = next((var for var in nest.spatial if nest.output_stride(var) == 1 and 2 * size([var]) > lanes), None)
+    if lane is None or nest.ordered:
+        return False
     turned: dict[Var, list[Read]] = {}
     for access in nest.leaf.reads:
-        if stride(access.tensor, access.indices, lane) > 2 and not access.children:
+        if (stride(access.tensor, access.indices, lane) > 2) and not access.children:
             for var in nest.spatial:
                 if stride(access.tensor, access.indices, var) == 1 and 2 * size([var]) > lanes:
                     turned.setdefault(var, []).append(access)
-    if not turned or nest.ordered or 2 * size([lane]) <= lanes or nest.output_stride(lane) != 1:
+    if not turned:
         return False
     cross, accesses = next(iter(turned.items()))
     if len(accesses) > 2 or len({access.tensor for access in nest.leaf.reads}) < len(nest.leaf.reads):
@@ -143,7 +154,6 @@ def _transposed(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: 
         block = schedule.stage_in(nest.name, access.tensor.name, columns[0], "register", [columns[1], rows[1]])
         *_, each_row, row = schedule.loops(block)
         bind_tile(schedule, [each_row], row)
-    schedule.peel(rows[0])
     schedule.peel(columns[0])
     _share(schedule, [*outer, down], across, threads)
     return True

@@ -9,9 +9,9 @@ from kernsmith.ir.expr import reads
 from kernsmith.ir.index import Var
 from kernsmith.schedule import Schedule
 from kernsmith.schedule.winograd import POINTS, TAPS, window_of
-from kernsmith.spaces.cpu.contraction import inner_contraction
+from kernsmith.spaces.cpu.products import inner_contraction
 from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_for, tiles_by_speed
-from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.cpu.vectors import channels_last_copy, vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
@@ -51,11 +51,8 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     planar_output = nest.output_stride(window.features[-1]) != 1
     for access in reads(window.image):
         # The transforms run in vectors of channels.
-        channel = next((n for n, index in enumerate(access.indices) if window.channels[-1] in index.variables), None)
-        if channel is not None and stride(access.tensor, access.indices, window.channels[-1]) != 1:
-            copy = schedule.stage_in(stage, access.tensor.name, None)
-            schedule.set_layout(copy, sorted(range(len(access.indices)), key=lambda axis: axis == channel))
-            vectorise(schedule, cpu, copy)
+        if window.channels[-1] in access.variables and stride(access.tensor, access.indices, window.channels[-1]) != 1:
+            channels_last_copy(schedule, cpu, stage, access, window.channels[-1])
 
     *_, input_rows, inputs, product, output_rows, outputs = schedule.rewrite(stage, f"winograd{tile_size}")
     tiles, _, _, features = (size([var]) for var in _axes(schedule, product))

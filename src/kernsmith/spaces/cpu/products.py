@@ -1,0 +1,148 @@
+"""The inner loops that every contraction shares: a register tile, stepping along the reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernsmith.ir.expr import Memory, Read
+from kernsmith.ir.index import Var, flattened, unflattened
+from kernsmith.ir.size import product
+from kernsmith.schedule import Schedule
+from kernsmith.spaces.cpu.tiles import Tile, bind_tile, lanes_for, pack, read_of, tiles_by_speed
+from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.groups import take_epilogue
+from kernsmith.spaces.nest import Nest, Sides, is_constant, names, size, stride, unit_loop
+from kernsmith.targets.hardware import Cpu
+
+SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
+FEW_ROWS = 12  # An operand that only this many rows use is not worth packing.
+
+
+@dataclass
+class Tiled:
+    """A contraction's loops once its register tile is cut out."""
+
+    stage: str
+    batch: list[str]
+    row_tiles: str
+    column_tiles: str
+    depth: list[str]
+    row: str
+    vector: str
+    lane: str
+
+
+def contiguous(access: Read, loops: Sequence[Var]) -> bool:
+    """Whether a read moves one element for each step of the loops taken as one."""
+    fused = Var("fused", product(var.extent for var in loops))
+    parts = dict(zip(loops, unflattened(fused.index, [var.extent for var in loops]), strict=True))
+    return flattened(access.indices, access.tensor.shape).substituted(parts).stride(fused) == 1
+
+
+def packs_free(schedule: Schedule, access: Read) -> bool:
+    return is_constant(schedule, access.tensor) and not access.children
+
+
+def ranked_sides(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[Sides | None]:
+    """The ways to tile a stage that are worth trying, best first. None is no tile, but vectors along any loop."""
+    lanes = lanes_for(cpu, nest.leaf)
+
+    def with_tile(sides: Sides) -> float:
+        rows, columns, depth = size(sides.rows), size(sides.columns), size(sides.depth)
+        cycles = tiles_by_speed(cpu, lanes, rows, columns)[0].cycles(rows, columns) * depth
+        for access in sides.right:
+            if not packs_free(schedule, access):
+                turned = any(stride(access.tensor, access.indices, var) == 1 for var in sides.depth)
+                each = 0.15 if contiguous(access, sides.columns) else 0.6 if turned and len(sides.columns) == 1 else 2
+                cycles += columns * depth * each
+        return (cycles + 0.5 * rows * columns * (nest.output_stride(sides.columns[-1]) != 1)) * size(sides.batch)
+
+    # Without a tile every product needs a load, and a dot product ends in a fold across lanes.
+    without = [
+        nest.points / size([var]) * math.ceil(size([var]) / lanes) * 0.8
+        + 10 * size(nest.spatial) * (var in nest.reduced)
+        for var in nest.spatial + nest.reduced
+        if all(
+            stride(access.tensor, access.indices, var) <= 2 or (var in nest.spatial and packs_free(schedule, access))
+            for access in nest.leaf.reads
+        )
+    ]
+    costs: list[tuple[float, Sides | None]] = [(with_tile(sides), sides) for sides in nest.sides()]
+    costs.append((min(without, default=4.0 * nest.points), None))
+    costs.sort(key=lambda option: option[0])
+    return [sides for cost, sides in costs if cost <= 1.5 * costs[0][0]]
+
+
+def tiled(schedule: Schedule, nest: Nest, sides: Sides, tile: Tile, whole_rows: bool = False) -> Tiled:
+    """Cut out a register tile. With `whole_rows` it stays within the last row loop, so its rows are evenly spaced."""
+    # The longest run of neighbouring elements on the left goes innermost.
+    left = max(sides.left, key=nest.footprint)
+    depth = names(sorted(sides.depth, key=lambda v: (size([v]) >= SHORT_RUN, -stride(left.tensor, left.indices, v))))
+    schedule.reorder(*names(sides.batch + sides.rows + sides.columns), *depth)
+    columns, rows = schedule.fuse(*names(sides.columns)), names(sides.rows)
+    if not rows:
+        *rows, columns = unit_loop(schedule, columns)
+    outer = rows[:-1] if whole_rows else []
+    row_tiles, row = schedule.split(schedule.fuse(*rows[len(outer) :]), tile.rows)
+    row_tiles = schedule.fuse(*outer, row_tiles)
+    column_tiles, vector, lane = schedule.split(columns, tile.vectors, tile.lanes)
+    return Tiled(nest.name, names(sides.batch), row_tiles, column_tiles, depth, row, vector, lane)
+
+
+def arrange(schedule: Schedule, loops: Tiled, outer: Sequence[str]) -> None:
+    """Order the loops as `outer`, the reduction, the tile. The last of `outer` steps from tile to tile."""
+    schedule.reorder(*outer, *loops.depth, loops.row, loops.vector, loops.lane)
+    bind_tile(schedule, [loops.row, loops.vector], loops.lane)
+    schedule.peel(outer[-1])
+
+
+def unroll(schedule: Schedule, loops: Tiled, factor: int) -> str | None:
+    """Unroll the innermost steps of the reduction, unless each would need a test. Returns the loop around them."""
+    *outer, name = loops.depth
+    last = schedule.counter(name)
+    tails = [c + last.index + 1 for c in schedule.stage(loops.stage).guard.conditions if last in c.variables]
+    ends = [extent for tail in tails for extent in (tail.offset, *tail.terms.values())]
+    if isinstance(last.extent, int) and last.extent <= 8 and not ends:
+        schedule.bind(name, "unrolled")
+        return outer[-1] if outer else None
+    if factor := next((n for n in range(factor, 1, -1) if all(end % n == 0 for end in (last.extent, *ends))), 0):
+        name, steps = schedule.split(name, factor)
+        schedule.bind(steps, "unrolled")
+    return name
+
+
+def prefetch_panels(schedule: Schedule, packed: str, steps: str | None, panels: str) -> None:
+    """While one panel of packed weights is in use, fetch the next."""
+    if steps is not None:
+        schedule.prefetch(steps, schedule.stage(packed).targets[0].name, panels)
+
+
+def inner_contraction(
+    schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, tile: Tile, at: str, epilogue: Sequence[str] = ()
+) -> list[str]:
+    """A contraction inside a work item `at`, small enough to need no blocking. Returns the epilogue left over."""
+    loops = tiled(schedule, nest, sides, tile)
+    outer = [*loops.batch, loops.column_tiles, loops.row_tiles]
+    arrange(schedule, loops, outer)
+    around = schedule.loops(nest.name)
+    shared = around[: around.index(outer[0])]
+    order = [loop for loop in around if loop not in (loops.row_tiles, loops.row)]
+    streamed = []
+    for access in sides.right:
+        operand, in_memory = access.tensor.name, access.tensor.memory is Memory.GLOBAL
+        if packs_free(schedule, access):
+            packed = pack(schedule, nest.name, operand, None, order)
+            streamed += [packed] * (nest.footprint(access) > cpu.l1_bytes)
+        elif not contiguous(access, sides.columns) or (in_memory and size(sides.rows) > FEW_ROWS):
+            # As far out as the operand stays the same: a tile of queries is packed once for all blocks of keys.
+            used = {var.name for var in read_of(schedule, nest.name, operand).variables}
+            place = [loop for loop in shared if loop == at or loop in used or not in_memory][-1]
+            vectorise(schedule, cpu, pack(schedule, nest.name, operand, place, order[len(shared) :]), place)
+    steps = unroll(schedule, loops, 2)
+    for packed in streamed:
+        if schedule.choose("prefetch", [True, False]):
+            prefetch_panels(schedule, packed, steps, loops.column_tiles)
+    schedule.stage_out(nest.name, loops.row_tiles, "register")
+    return take_epilogue(schedule, epilogue, loops.row_tiles)
