@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernsmith.graph.access import is_contraction, is_map, long_axes
-from kernsmith.graph.rewriting import Move, consumers, following, reads_of, rebound, rewritten, spliced
+from kernsmith.graph.rewriting import Move, consumers, following, rebound, rewritten, spliced
 from kernsmith.graph.simplify import simplified
 from kernsmith.ir.expr import Read, Tensor, reads, walk
 from kernsmith.ir.graph import Graph
@@ -93,22 +93,30 @@ def _chain_from(contraction: Stage, graph: Graph, readers: Mapping[Tensor, list[
     # A slice can take no epilogue of its own.
     if not all(map(is_contraction, after)):
         return None
+    dimensions = _feature_dimensions(stages, position)
+    # A weight that something else reads would be stored twice.
+    if dimensions is None or any(len(readers[t]) > 1 for t in contraction.operands if t in dimensions):
+        return None
+    return _Chain(tuple(stages), position, dimensions)
 
-    dimensions: dict[Tensor, int] = {}
+
+def _feature_dimensions(stages: Sequence[Stage], position: int) -> dict[Tensor, int] | None:
+    """Where the features lie in the tensors that have them, if they are used for nothing but to index all of those."""
+    dimensions: dict[Tensor, int | None] = {}
     for stage in stages:
         feature = stage.axes[position]
         for node in walk(*stage.values):
-            if uses := [n for n, index in enumerate(node.indices_used) if feature in index.variables]:
-                at = uses[0]
-                if not isinstance(node, Read) or uses != [at] or node.indices_used[at].var is not feature:
+            uses = [n for n, index in enumerate(node.indices_used) if feature in index.variables]
+            at = uses[0] if uses else None
+            if at is not None:
+                if len(uses) > 1 or not isinstance(node, Read) or not node.guard.always:
                     return None
-                is_whole = node.guard.always and node.tensor.shape[at] == feature.extent
-                is_private = len(readers[node.tensor]) == 1 and len(reads_of(stage, node.tensor)) == 1
-                if not (is_whole and is_private):
+                if node.indices[at].var is not feature or node.tensor.shape[at] != feature.extent:
                     return None
-                dimensions[node.tensor] = at
+            if isinstance(node, Read) and dimensions.setdefault(node.tensor, at) != at:
+                return None
         dimensions[stage.outputs[0]] = position
-    return _Chain(tuple(stages), position, dimensions)
+    return {tensor: at for tensor, at in dimensions.items() if at is not None}
 
 
 def _joined(chains: Sequence[_Chain], constants: dict[Tensor, NDArray[Any]]) -> dict[Node, Sequence[Node]]:
