@@ -132,6 +132,7 @@ def test_index_arithmetic_stays_linear_and_padding_is_one_guarded_read():
         (lambda x, i: x[i].astype("float8"), "unknown type"),
         (lambda x, i: x[ks.reduce_axis(4, "k")], "reduce over it"),
         (lambda x, i: ks.sum(x[i], axis=0), "ks.reduce_axis"),
+        (lambda x, i: sum(x[i] for _ in range(5000)), "limit of 200"),
         (lambda x, i: ks.bitcast(x[i], "int8"), "one width"),
     ],
 )

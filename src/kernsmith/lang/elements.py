@@ -31,7 +31,7 @@ def where(condition: Scalar, then: Scalar, otherwise: Scalar) -> Value:
         result = select(negated, other, chosen)  # In this order it is one guarded read.
     else:
         result = select(test.expr, chosen, other)
-    return Value(result, claims, dtype, first.weak and second.weak)
+    return Value(result, claims, dtype, first.weak and second.weak).above([test, first, second])
 
 
 def _trusting(tested: list[Read], branch: Expr) -> Expr:
@@ -96,11 +96,8 @@ def absolute(x: Scalar) -> Value:
 
 
 def sign(x: Scalar) -> Value:
-    return where(Value.of(x) > 0, 1, where(Value.of(x) < 0, -1, x) if _can_be_negative(x) else x)
-
-
-def _can_be_negative(x: Scalar) -> bool:
-    return Value.of(x).dtype.limits[0] < 0
+    value = Value.of(x)
+    return where(value > 0, 1, where(value < 0, -1, value) if value.dtype.limits[0] < 0 else value)
 
 
 def square(x: Scalar) -> Value:

@@ -20,6 +20,7 @@ Scalar: TypeAlias = "Value | Number | Size | np.generic"
 _BITWISE = (Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR)
 _ON_BOOLEANS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _LARGEST_UNROLLED_POWER = 64
+DEEPEST_EXPRESSION = 200  # Later passes recurse through an expression.
 
 
 def _operator(op: Op, reflected: bool = False) -> Callable[[Value, Scalar], Value]:
@@ -36,7 +37,7 @@ class Value:
     Python number or an index, takes the type of the other operand. `claims` are its reads not yet proved in bounds.
     """
 
-    __slots__ = ("claims", "dtype", "expr", "index", "weak")
+    __slots__ = ("claims", "depth", "dtype", "expr", "index", "weak")
     __array_ufunc__ = None  # Makes NumPy scalars defer to the reflected operators.
 
     def __init__(
@@ -46,6 +47,7 @@ class Value:
         self.claims = tuple(dict.fromkeys(claims))
         self.dtype = dtype or expr.dtype
         self.weak = weak
+        self.depth = 0
         self.index: Index | None = None
         if isinstance(expr, IndexValue):
             self.index = expr.index
@@ -70,7 +72,18 @@ class Value:
 
     def astype(self, dtype: Any) -> Value:
         """The value in another type. From float to integer it truncates and saturates, and NaN becomes zero."""
-        return Value(self.as_expr(DType.of(dtype)), self.claims)
+        expr = self.as_expr(DType.of(dtype))
+        return Value(expr, self.claims).above([self], levels=expr is not self.expr)
+
+    def above(self, operands: Sequence[Value], levels: int = 1) -> Value:
+        """This new value, marked as lying `levels` above its operands."""
+        self.depth = max(operand.depth for operand in operands) + levels
+        if self.depth > DEEPEST_EXPRESSION:
+            raise Error(
+                f"an expression nests deeper than the limit of {DEEPEST_EXPRESSION} operations: "
+                "use a reduction such as ks.sum, or compute a part of it as a tensor of its own"
+            )
+        return self
 
     def as_expr(self, dtype: DType) -> Expr:
         if isinstance(self.expr, Const) and (self.weak or not self.dtype.is_float):
@@ -195,8 +208,8 @@ def applied(op: Op, *operands: Scalar, floating: bool = False) -> Value:
         else:
             raise Error(f"`{op.value}` is not defined on conditions: convert them with .astype")
     if op in COMPARISONS:
-        return Value(apply(op, *args), claims_of(values))
-    return Value(apply(op, *args), claims_of(values), dtype, all(value.weak for value in values))
+        return Value(apply(op, *args), claims_of(values)).above(values)
+    return Value(apply(op, *args), claims_of(values), dtype, all(value.weak for value in values)).above(values)
 
 
 def binary(op: Op, left: Scalar, right: Scalar) -> Value:

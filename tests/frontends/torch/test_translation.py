@@ -85,6 +85,7 @@ def movement(x):
         torch.stack(x.chunk(2, -1)),
         x.repeat(2, 1, 1, 2),
         x.roll(1, 2),
+        x.unfold(1, 2, 2),
         x.gather(2, x.argsort(2)),
         x.scatter_add(1, torch.zeros(2, 2, 6, dtype=torch.long), x),
         x.tril(1) + torch.arange(6) * torch.ones_like(x),
@@ -184,6 +185,7 @@ def test_bfloat16_weights_keep_their_type():
         (Function(lambda x: x.add_(1)), "changes 'x' in place"),
         (Function(lambda x: x if x.sum() > 0 else -x), "cannot trace"),
         (nn.BatchNorm1d(3), r"call \.eval\(\)"),
+        (nn.Dropout(), r"Call \.eval\(\)"),
         (torch.relu, "takes a torch.nn.Module"),
     ],
 )

@@ -98,7 +98,7 @@ def has_operands(*values: Expr) -> bool:
     return any(isinstance(node, Operand) for node in walk(*values))
 
 
-def _filled(value: Expr, operand: Callable[[int], Expr]) -> Expr:
+def filled(value: Expr, operand: Callable[[int], Expr]) -> Expr:
     return Rewriter(lambda node: operand(node.position) if isinstance(node, Operand) else node)(value)
 
 
@@ -107,7 +107,7 @@ def perform(update: Update) -> None:
     if any(axis.extent == 0 for axis in update.axes):
         results = [_zeros(target) if target.contents is None else target.contents for target in update.targets]
     elif is_invertible(update.indices):
-        results = _gathered(_with_init_found(update))
+        results = _gathered(update)
     else:
         results = [_scattered(update)]
     for target, tensor in zip(update.targets, results, strict=True):
@@ -162,24 +162,25 @@ class _Element:
 
     def start(self, position: int) -> Expr:
         initial = self.moved(self._update.initial[position])
-        return _filled(initial, lambda n: self._update.targets[n].element(self._place))
+        return filled(initial, lambda n: self._update.targets[n].element(self._place))
 
     def stored(self, position: int, value: Expr) -> Value:
         return Value(select(self._reached, value, self._update.targets[position].untouched(self._place)))
 
 
-def _with_init_found(update: Update) -> Update:
+def with_init_found(update: Update) -> Update:
     """The update with `if k == 0: C[i] = x`, ahead of all other uses of the element, as its initial value."""
     held, first = Operand(0, update.values[0].dtype), {-axis.index for axis in update.repeated}
-    if len(update.targets) > 1 or update.conditions or update.initial != (held,):
+    origin = dict.fromkeys(update.repeated, Index.of(0))
+    tests = [substituted(test, origin) for test in update.conditions if not test.variables.isdisjoint(origin)]
+    if len(update.targets) > 1 or not is_invertible(update.indices) or set(tests) - {Const(True, DType.BOOL)}:
         return update
     users = [node for node in walk(*update.values) if held in node.children]
     match users:
         case [Apply(Op.SELECT, (Holds(guard), start, otherwise)) as test] if set(guard.conditions) == first:
             if otherwise == held and not has_operands(start):
                 value = Rewriter(lambda node: held if node == test else node)(update.values[0])
-                start = substituted(start, dict.fromkeys(update.repeated, Index.of(0)))
-                return replace(update, values=(value,), initial=(start,))
+                return replace(update, values=(value,), initial=(substituted(start, origin),))
     return update
 
 
@@ -198,7 +199,7 @@ def _gathered(update: Update) -> list[Tensor]:
             last = product(axis.extent for axis in update.repeated) - 1
             return element.stored(position, histories[position].get((*place, last)).expr)
         if not update.repeated or (fold := folds[position]) is None:
-            return element.stored(position, _filled(element.moved(values[position]), element.start))
+            return element.stored(position, filled(element.moved(values[position]), element.start))
         op, term = fold
         over = [lang.reduce_axis(axis.extent, axis.name) for axis in update.repeated]
         total = _REDUCTIONS[op](Value(element.moved(term, [k.axis.index for k in over])), over)
@@ -218,17 +219,17 @@ def _histories(update: Update, values: Sequence[Expr]) -> tuple[Tensor, ...]:
         raise Error("buffers that are reduced together must have one shape")
 
     def start(*place: Value) -> list[Value]:
-        element = _Element(update, place)
+        element, used = _Element(update, place), set(walk(*update.values))
         # A value that is only ever overwritten needs no first contents.
         return [
-            Value(element.start(n) if Operand(n, value.dtype) in walk(*values) else Const(0, value.dtype))
-            for n, value in enumerate(values)
+            Value(element.start(n) if Operand(n, target.declared.dtype) in used else target.untouched(place))
+            for n, target in enumerate(update.targets)
         ]
 
     def step(state: Sequence[Value], time: Value, *place: Value) -> list[Value]:
         assert time.index is not None
         element, repeats = _Element(update, place), unflattened(time.index, extents)
-        return [Value(_filled(element.moved(value, repeats), lambda n: state[n].expr)) for value in values]
+        return [Value(filled(element.moved(value, repeats), lambda n: state[n].expr)) for value in values]
 
     return tuple(lang.scan(shape, product(extents), start, step, f"{update.targets[0].label}.steps"))
 

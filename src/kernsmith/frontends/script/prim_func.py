@@ -10,20 +10,38 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernsmith import lang
-from kernsmith.frontends.script.buffers import Buffer, Update, has_operands, is_invertible, perform
+from kernsmith.frontends.script.buffers import (
+    Buffer,
+    Update,
+    filled,
+    has_operands,
+    is_invertible,
+    perform,
+    with_init_found,
+)
 from kernsmith.frontends.script.order import Access, check_order, uneven_loops
 from kernsmith.frontends.script.source import argument, at, called, items, names_in, required, unsupported
 from kernsmith.frontends.script.statements import ALLOCATIONS, Run, is_hint, runs
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.expr import Expr, substituted
+from kernsmith.ir.expr import Expr, Operand, holds, select, substituted
+from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.size import product
 from kernsmith.lang import Value
 from kernsmith.lang.bounds import assuming, check
 
 _LOOPS = ("range", "serial", "parallel", "vectorized", "unroll", "thread_binding")
-_AXIS_KINDS = {"spatial": "S", "S": "S", "opaque": "S", "scan": "S", "reduce": "R", "R": "R"}
+_IS_REDUCED = {"spatial": False, "S": False, "opaque": False, "scan": False, "reduce": True, "R": True}
+
+
+@dataclass(frozen=True)
+class _BlockAxis:
+    name: str
+    is_reduced: bool
+    value: Index
+    start: Index
+    stop: Index
 
 
 @dataclass(frozen=True)
@@ -130,7 +148,7 @@ class Body:
 
     def _block(self, statements: Sequence[ast.stmt], nest: _Nest) -> None:
         body: list[ast.stmt] = []
-        axes: list[tuple[str, str, Index, tuple[Index, Index] | None]] = []
+        axes: list[_BlockAxis] = []
         for statement in statements:
             with at(statement):
                 match statement:
@@ -146,36 +164,24 @@ class Body:
         is_leaf = len(parts) == 1 and isinstance(parts[0], list) and bool(body)
         if nest.init and not is_leaf:
             raise Error("a block with T.init must have no loops inside it, and store at one set of indices")
-        bindings: dict[Var, Index] = {}
-        for name, _, binding, domain in axes:
-            nest.names[name] = Value.of(binding)
-            if is_leaf:
-                start, stop = domain or (Index.of(binding.bounds[0]), Index.of(binding.bounds[1] + 1))
-                extent, offset = (stop - start).bounds[1], binding - start
-                loop = offset.var
-                axis = (
-                    loop if loop is not None and loop.extent == extent and loop not in bindings else Var(name, extent)
-                )
-                if extent != 1:
-                    bindings[axis], nest.names[name] = offset, Value.of(start + axis.index)
-        reduced = tuple(nest.names[name].index for name, kind, _, _ in axes if kind == "R")
-        self._body(body, replace(nest, bindings=bindings, reduced=reduced) if is_leaf else nest)
+        nest.names.update({axis.name: Value.of(axis.value) for axis in axes})
+        self._body(body, _inside_leaf(nest, axes) if is_leaf else nest)
 
-    def _axes(
-        self, names: Sequence[str], call: ast.Call, nest: _Nest
-    ) -> list[tuple[str, str, Index, tuple[Index, Index] | None]]:
-        """Each axis's name, kind, value and range."""
+    def _axes(self, names: Sequence[str], call: ast.Call, nest: _Nest) -> list[_BlockAxis]:
         form = called(call).removeprefix("axis.")
         if form == "remap":
             kinds = Run(nest.names).evaluate(required(call, 0, "kinds"))
             values = [self._index(item, nest) for item in items(required(call, 1, "bindings"))]
             if not isinstance(kinds, str) or set(kinds) - {"S", "R"} or not len(kinds) == len(values) == len(names):
                 raise Error("T.axis.remap needs one S or R, and one loop variable, for each axis")
-            return [(name, kind, value, None) for name, kind, value in zip(names, kinds, values, strict=True)]
-        if form not in _AXIS_KINDS or len(names) != 1:
+            return [
+                _BlockAxis(name, kind == "R", value, Index.of(value.bounds[0]), Index.of(value.bounds[1] + 1))
+                for name, kind, value in zip(names, kinds, values, strict=True)
+            ]
+        if form not in _IS_REDUCED or len(names) != 1:
             raise unsupported(call)
         domain = self._range(items(required(call, 0, "dom")), nest)
-        return [(names[0], _AXIS_KINDS[form], self._index(required(call, 1, "binding"), nest), domain)]
+        return [_BlockAxis(names[0], _IS_REDUCED[form], self._index(required(call, 1, "binding"), nest), *domain)]
 
     def _run(self, statements: Sequence[ast.stmt], nest: _Nest) -> None:
         run = Run(nest.names, [*nest.init, *statements])
@@ -199,11 +205,9 @@ class Body:
             run.targets[0].accesses.clear()
         elif not _stands_for_its_loops(update, nest, repeating, fresh):
             bindings = nest.bindings
-            update = _over_loops(update, nest)
+            update = with_init_found(_over_loops(update, nest))
+            fresh &= not nest.init or not has_operands(*update.initial)
             repeating = set(update.repeated) if is_invertible(update.indices) else set(nest.loops)
-        marked = {var for index in nest.reduced for var in index.substituted(bindings).variables}
-        if nest.init and marked != {axis for axis in update.repeated if axis.extent != 0}:
-            raise Error("with T.init, the reduce axes must be exactly the axes that the stored element's indices omit")
         self._check_bounds(run, update.conditions, bindings, any(axis.extent == 0 for axis in update.axes))
         self._record(run, nest, frozenset(nest.loops).difference(repeating) if fresh else frozenset())
         perform(update)
@@ -227,10 +231,30 @@ class Body:
             buffer.accesses.append(access)
 
 
+def _inside_leaf(nest: _Nest, axes: Sequence[_BlockAxis]) -> _Nest:
+    """The nest with a variable for each block axis: its loop's own, where the two run alike."""
+    bindings: dict[Var, Index] = {}
+    reduced = []
+    for axis in axes:
+        extent, offset = (axis.stop - axis.start).bounds[1], axis.value - axis.start
+        if extent != 1:
+            loop = offset.var
+            var = loop if loop and loop.extent == extent and loop not in bindings else Var(axis.name, extent)
+            bindings[var], offset = offset, var.index
+            nest.names[axis.name] = Value.of(axis.start + offset)
+        if axis.is_reduced:
+            reduced.append(offset)
+    return replace(nest, bindings=bindings, reduced=tuple(reduced))
+
+
 def _over_loops(update: Update, nest: _Nest) -> Update:
+    """The update over the loops themselves, in which T.init is a store made where every reduce axis is at its start."""
+    first = holds(Guard.of(side for index in nest.reduced for side in (index, -index)))
+    held = tuple(Operand(n, value.dtype) for n, value in enumerate(update.values))
+    starts = [select(first, start, old) if nest.init else old for start, old in zip(update.initial, held, strict=True)]
+    values = tuple(substituted(filled(value, starts.__getitem__), nest.bindings) for value in update.values)
     indices = tuple(index.substituted(nest.bindings) for index in update.indices)
-    values, initial = (tuple(substituted(v, nest.bindings) for v in part) for part in (update.values, update.initial))
-    return Update(update.targets, nest.loops, indices, values, initial, nest.conditions)
+    return Update(update.targets, nest.loops, indices, values, held, nest.conditions)
 
 
 def _follows_its_init(update: Update, nest: _Nest, repeating: set[Var]) -> bool:
@@ -264,6 +288,8 @@ def _stands_for_its_loops(update: Update, nest: _Nest, repeating: set[Var], fres
     """
     used = [value.variables for value in update.values + update.initial] + [index.variables for index in update.indices]
     if not nest.bindings or not nest.bindings.keys() >= frozenset().union(*used):
+        return False
+    if set(update.repeated) != {var for index in nest.reduced for var in index.variables}:
         return False
     if (uneven := uneven_loops(nest.loops, nest.bindings, nest.conditions)) is None:
         return False

@@ -40,7 +40,7 @@ def exported(
                 args = tuple(args) if isinstance(args, tuple | list) else (args,)
                 open_sizes = _open_sizes(model, args, kwargs, shapes) if shapes else None
                 model = torch.export.export(model, args, dict(kwargs), dynamic_shapes=open_sizes)
-            decompositions = torch.export.default_decompositions()
+            decompositions: Any = torch.export.default_decompositions()
             for operator in [op for op in decompositions.keys() if op.overloadpacket.__name__ in KEPT_WHOLE]:
                 decompositions.pop(operator)
             program: ExportedProgram = model.run_decompositions(decompositions)

@@ -149,7 +149,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
     **{f"avg_pool{rank}d": partial(_avg_pool, rank) for rank in (2, 3)},
-    **{f"_adaptive_avg_pool{rank}d": _adaptive_avg_pool for rank in (2, 3)},
+    **{f"{kind}adaptive_avg_pool{rank}d": _adaptive_avg_pool for kind in ("", "_") for rank in (1, 2, 3)},
     "_native_batch_norm_legit_no_training": _batch_norm,
     "_native_batch_norm_legit.no_stats": _batch_norm_by_itself,
     "layer_norm": _layer_norm,

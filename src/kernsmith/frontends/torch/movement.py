@@ -121,6 +121,12 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: 
     return _index(ops.transpose(x, [*others, dim1, dim2]), [*[None] * len(others), rows, columns])
 
 
+def _unfold(x: Tensor, dim: int, size: int, step: int, *, out: Tensor) -> Tensor:
+    axis = dim % x.ndim
+    places = ops.add(ops.unsqueeze(ops.multiply(ops.arange(out.shape[axis]), step), 1), ops.arange(size))
+    return ops.moveaxis(ops.take(x, places, axis), axis + 1, -1)
+
+
 def _filled(value: Any, out: Tensor) -> Tensor:
     return ops.full(out.shape, value, out.dtype)
 
@@ -145,6 +151,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "tril": ops.tril,
     "triu": ops.triu,
     "diagonal": _diagonal,
+    "unfold": _unfold,
     "embedding": lambda weight, indices, *training_options: ops.take(weight, indices),
     "index_select": lambda x, dim, index, *, out: _reshaped(ops.take(x, index, dim), out=out),
     "gather": lambda x, dim, index, sparse_grad=False: ops.take_along_axis(x, index, dim),

@@ -82,7 +82,8 @@ def _check_supported(nodes: Mapping[Node, None]) -> None:
     calls = [node for node in nodes if node.op == "call_function"]
     if missing := Counter(getattr(n.target, "__name__", str(n.target)) for n in calls if _translation(n) is None):
         listed = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in missing.items())
-        raise Error(f"these PyTorch operators are not supported: {listed}. Compute them outside the model")
+        way_out = "Call .eval() on the model" if "dropout" in listed else "Compute them outside the model"
+        raise Error(f"these PyTorch operators are not supported: {listed}. {way_out}")
 
 
 def _dtype(dtype: torch.dtype) -> DType:
