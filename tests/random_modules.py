@@ -136,11 +136,36 @@ def three_operands(draw):
     return ks.compute((rows, rank), lambda i, r: ks.sum(x[i, j, k] * b[j, r] * c[k, r], axis=[j, k]))
 
 
+def gram(draw):
+    x = draw.input(draw.maybe_dim("rows"), draw.size())
+    return ks.ops.matmul(x, x, transpose_b=True)
+
+
+def gathered_product(draw):
+    rows, terms, width = draw.size(), draw.pick(2, 4), draw.size()
+    x, places, weights = draw.either(5, width), draw.input(rows, terms, dtype="int64"), draw.either(rows, terms)
+    k = ks.reduce_axis(terms)
+    return ks.compute((rows, width), lambda i, j: ks.sum(x[places[i, k], j] * weights[i, k], axis=k))
+
+
+def transposed_convolution(draw):
+    channels, last = draw.pick(3, 8), draw.pick(False, True)
+    x = draw.input(1, 3, 7, channels) if last else draw.input(1, channels, 3, 7)
+    return ks.ops.conv_transpose(x, draw.weight(channels, draw.size(), 3, 3), None, 2, 1, channels_last=last)
+
+
+def two_layers(draw):
+    depth, width = draw.size(), draw.size()
+    hidden = ks.ops.gelu(ks.ops.linear(draw.input(draw.maybe_dim("rows"), depth), draw.weight(width, depth)))
+    return ks.ops.softmax(ks.ops.linear(hidden, draw.weight(draw.size(), width)))
+
+
 KINDS = {
     kind.__name__: kind
     for kind in (
         *(matmul, batched_matmul, convolution, grouped_convolution, pool, reduction, argmax, softmax),
         *(layer_norm, attention, rearrangement, gather, scatter, running_sum, three_operands),
+        *(gram, gathered_product, transposed_convolution, two_layers),
     )
 }
 

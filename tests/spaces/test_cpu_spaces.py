@@ -20,13 +20,18 @@ def target_for(seed):
     return target
 
 
-@pytest.mark.parametrize("seed", range(10))
+def assert_point_is_right(module, target, seed, decide):
+    executable, traces = compiled_with(module, target, default_space, decide)
+    assert_matches_reference(executable, module, seed)
+    assert "fallback" not in [decision.name for trace in traces for decision in trace.decisions]
+
+
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_random_point_equals_the_reference(kind, seed):
     module = random_module(kind, seed, AWKWARD if seed % 3 else [33, 64, 67, 130])
     target = target_for(seed // 2)
-    executable, _ = compiled_with(module, target, default_space, random_decisions(seed) if seed % 2 else None)
-    assert_matches_reference(executable, module, seed)
+    assert_point_is_right(module, target, seed, random_decisions(seed) if seed % 2 else None)
 
 
 def weights(*shape):
@@ -54,8 +59,7 @@ LARGE = {
 @pytest.mark.parametrize("case", LARGE)
 def test_points_that_block_for_the_caches_equal_the_reference(case, seed):
     module, target = LARGE[case](), ks.Target("cpu", threads=2, l2_bytes=128 * 1024)
-    executable, _ = compiled_with(module, target, default_space, random_decisions(seed) if seed else None)
-    assert_matches_reference(executable, module, seed)
+    assert_point_is_right(module, target, seed, random_decisions(seed) if seed else None)
 
 
 @pytest.mark.parametrize(("processor", "register"), [("haswell", "ymm"), ("znver4", "zmm")])
@@ -69,3 +73,12 @@ def test_a_default_uses_full_vectors_and_has_work_for_every_core(case, processor
     heaviest = max(schedule.program.leaves, key=lambda leaf: (leaf.reducer is not None, len(schedule.loops(leaf.name))))
     loops = [loop for loop in schedule.program.places[heaviest.name][1] if isinstance(loop, Loop)]
     assert np.prod([loop.var.extent for loop in loops if loop.binding is Binding.PARALLEL]) >= 16
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_space_takes_a_whole_module_that_no_graph_pass_has_prepared(kind, seed):
+    module = random_module(kind, seed)
+    schedule = ks.Schedule(module)
+    default_space(schedule)
+    assert_matches_reference(ks.compile(schedule), module, seed)

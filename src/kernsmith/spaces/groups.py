@@ -151,7 +151,7 @@ def _producers(
     for leaf in reversed(free):
         users = readers(program, leaf.targets)
         private = all(t not in program.outputs and len(writers(program, t)) == 1 for t in leaf.targets)
-        if nest.ordered or not private or not users or any(user not in counters for user in users):
+        if nest.ordered or not nest.loops or not private or not users or any(user not in counters for user in users):
             continue
         accesses = [(user, access) for user in users for access in user.reads if access.tensor in leaf.targets]
         follows = {

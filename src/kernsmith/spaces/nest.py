@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kernsmith.ir.expr import Op, Read, Tensor, factors, reads
+from kernsmith.ir.expr import Expr, Op, Read, Tensor, factors, reads
 from kernsmith.ir.index import Index, Part, Var, flattened
 from kernsmith.ir.program import Leaf, Loop
 from kernsmith.ir.size import typical
@@ -97,10 +97,18 @@ class Nest:
                 columns = [var for var in self.spatial if users[var] == right]
                 rows = [var for var in self.spatial if not users[var] & right]
                 batch = [var for var in self.spatial if var not in columns and var not in rows]
-                on_right = reads(*(operands[n] for n in sorted(right)))
-                on_left = [access for access in reads(*operands) if access not in on_right]
-                found.append(Sides(batch, rows, columns, self.reduced, on_left, on_right))
+                on_right = _direct_reads(*(operands[n] for n in sorted(right)))
+                on_left = [access for access in _direct_reads(*operands) if access not in on_right]
+                if on_left and on_right:
+                    found.append(Sides(batch, rows, columns, self.reduced, on_left, on_right))
         return found
+
+
+def _direct_reads(*values: Expr) -> list[Read]:
+    """The reads that give operands, and not those that give other reads their indices."""
+    every = reads(*values)
+    indices = reads(*(child for access in every for child in access.children))
+    return [access for access in every if access not in indices]
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,14 @@ def cpu_space(schedule: Schedule, cpu: Cpu) -> None:
             for run in group.runs:
                 schedule.bind(run.name, "parallel")
             inner_stages(schedule, cpu, group.stages, group.runs[-1].name)
-        elif group.producers:
-            rows(schedule, cpu, group)
-        else:
-            _single(schedule, cpu, group)
+            continue
+        with schedule.attempt():
+            (rows if group.producers else _single)(schedule, cpu, group)
+            continue
+        # A structure that defeats its recipe still gets vectors and threads, one stage at a time.
+        schedule.choose("fallback", [True])
+        for stage in (*group.producers, group.root, *group.epilogue):
+            vectorise(schedule, cpu, stage)
 
 
 def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:

@@ -10,7 +10,7 @@ from kernsmith.ir.expr import Memory, Read
 from kernsmith.ir.index import Var, flattened, unflattened
 from kernsmith.ir.size import product
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.cpu.tiles import Tile, bind_tile, lanes_for, pack, read_of, tiles_by_speed
+from kernsmith.spaces.cpu.tiles import Tile, bind_tile, lanes_for, pack, tiles_by_speed
 from kernsmith.spaces.cpu.vectors import vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, Sides, is_constant, names, size, stride, unit_loop
@@ -137,7 +137,7 @@ def inner_contraction(
             streamed += [packed] * (nest.footprint(access) > cpu.l1_bytes)
         elif not contiguous(access, sides.columns) or (in_memory and size(sides.rows) > FEW_ROWS):
             # As far out as the operand stays the same: a tile of queries is packed once for all blocks of keys.
-            used = {var.name for var in read_of(schedule, nest.name, operand).variables}
+            used = {var.name for var in access.variables}
             place = [loop for loop in shared if loop == at or loop in used or not in_memory][-1]
             vectorise(schedule, cpu, pack(schedule, nest.name, operand, place, order[len(shared) :]), place)
     steps = unroll(schedule, loops, 2)

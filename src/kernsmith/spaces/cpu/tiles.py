@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernsmith.ir.expr import Read
+from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.program import Leaf
 from kernsmith.schedule import Schedule
 from kernsmith.targets.hardware import Cpu
@@ -84,10 +84,12 @@ def bind_tile(schedule: Schedule, unrolled: Sequence[str], lane: str) -> None:
 
 
 def pack(schedule: Schedule, stage: str, operand: str, at: str | None, order: Sequence[str]) -> str:
-    """Copy the stage's first read of a tensor into the order in which these loops read it."""
-    used = {var.name for var in read_of(schedule, stage, operand).variables}
-    return schedule.stage_in(stage, operand, at, by=[loop for loop in order if loop in used])
-
-
-def read_of(schedule: Schedule, stage: str, operand: str) -> Read:
-    return next(access for access in schedule.stage(stage).reads if access.tensor.name == operand)
+    """Copy what a stage reads of a tensor inside `at` into the order in which these loops read it."""
+    around = schedule.loops(stage)
+    others = set(around[around.index(at) + 1 :] if at else around) - set(order)
+    # A tensor may be read twice, as in `x @ x.T`: these loops tell which read is meant.
+    for position, access in enumerate(schedule.stage(stage).reads):
+        used = {var.name for var in access.variables}
+        if access.tensor.name == operand and used.isdisjoint(others):
+            return schedule.stage_in(stage, position, at, by=[loop for loop in order if loop in used])
+    raise ScheduleError(f"{stage} has no read of {operand} by the loops {', '.join(order)}")
