@@ -46,6 +46,23 @@ def test_a_size_may_be_a_sum_of_others():
     assert ks.from_onnx(model, dims={"past": past}).inputs[1].shape == (past + 1,)
 
 
+def test_a_constant_input_may_decide_a_shape():
+    model = model_of("(float[6] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }")
+    (y,) = compiled(model, {"x": normal(6)}, constants={"to": [3, 2]})
+    np.testing.assert_array_equal(y, normal(6).reshape(3, 2))
+
+
+def test_a_shape_from_a_huge_tensor_is_refused():
+    model = model_of(
+        """(float[6] x) => (y) {
+            ones = ConstantOfShape<value = int64[1] {1}>(huge)  to = ReduceMax(ones)  y = Expand(x, to)
+        }""",
+        huge=[10**12],
+    )
+    with pytest.raises(ks.Error, match="more than 16,777,216 elements"):
+        ks.from_onnx(model)
+
+
 def test_import_leaves_the_model_as_it_is():
     model = two_layers()
     ks.from_onnx(model, dims={"batch": 1})
@@ -62,6 +79,9 @@ def test_import_leaves_the_model_as_it_is():
         ({"shapes": {"z": (1,)}}, "no input named 'z'"),
         ({"shapes": {"x": (1, 4)}}, r"'x' has shape \(batch, 3\)"),
         ({"shapes": {"x": 4}}, "must be a tuple"),
+        ({"constants": {"z": 1}}, "no input named 'z'"),
+        ({"constants": {"skip": [1.0, 2.0]}}, r"'skip' has shape \(batch, 2\)"),
+        ({"constants": {"skip": [["a", "b"]]}}, "'skip' is float32, but its constant"),
         ({"dims": {"batch": 1}, "outputs": ["z"]}, "no tensor named 'z'"),
     ],
 )
@@ -193,6 +213,12 @@ def test_names_stay_text():
     model.graph.input[0].name = model.graph.node[0].input[0] = odd
     model.graph.output[0].name = model.graph.node[0].output[0] = odd + "\n"
     np.testing.assert_array_equal(compiled(model, {odd: feed["x0"]})[0], np.maximum(feed["x0"], 0))
+
+
+def test_thousands_of_nodes_in_a_row():
+    chain = " ".join(f"x{n + 1} = Neg(x{n})" for n in range(5001))
+    model = model_of(f"(float[3] x0) => (float[3] x5001) {{ {chain} }}")
+    np.testing.assert_array_equal(compiled(model, {"x0": normal(3)})[0], -normal(3))
 
 
 def test_a_shape_behind_thousands_of_nodes():

@@ -24,14 +24,17 @@ def imported(case):
     """The module and its feed. An input that import needs to know, such as a shape, is bound as a constant."""
     model, (inputs, _) = case.model, case.data_sets[0]
     feed = {value.name: as_array(given) for value, given in zip(model.graph.input, inputs, strict=True)}
+    constants = {}
     while True:
         try:
             shapes = {name: np.shape(given) for name, given in feed.items() if not isinstance(given, list)}
-            return ks.from_onnx(model, shapes), {name: np.asarray(given) for name, given in feed.items()}
+            return ks.from_onnx(model, shapes, constants=constants), {
+                name: np.asarray(given) for name, given in feed.items()
+            }
         except ks.Error as error:
             if not (needed := feed.keys() & re.findall(r"the values of input '([^']*)'", str(error))):
                 return None
-            model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(feed.pop(n)), n) for n in needed)
+            constants |= {name: feed.pop(name) for name in needed}
 
 
 def check(case, module, feed):

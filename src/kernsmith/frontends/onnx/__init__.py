@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from numpy.typing import ArrayLike
+
 from kernsmith.ir.size import Extent
 from kernsmith.lang import Module
 
@@ -20,15 +22,17 @@ def from_onnx(
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     dims: Mapping[str, Extent] | None = None,
     outputs: Sequence[str] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
 ) -> Module:
     """The module that an ONNX model computes.
 
     `dims` settles the model's named sizes, and `shapes` whole inputs; each size is an int or a `ks.dim`. `outputs`
-    cuts the model at those tensors, and drops the nodes and inputs that they do not need.
+    cuts the model at those tensors, and drops the nodes and inputs that they do not need. `constants` gives values
+    to inputs, which are then no arguments, and may decide shapes and branches.
     """
     # Importing onnx takes longer than all of kernsmith.
     from kernsmith.frontends.onnx.files import ModelFile
     from kernsmith.frontends.onnx.translate import translate
 
     names = [outputs] if isinstance(outputs, str) else outputs
-    return translate(ModelFile.open(path_or_proto), shapes or {}, dims or {}, names)
+    return translate(ModelFile.open(path_or_proto), shapes or {}, dims or {}, names, constants or {})

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from kernsmith import lang
 from kernsmith.frontends.onnx.files import dtype_of
@@ -22,9 +24,8 @@ def placeholders(
     """The `wanted` inputs. A named size takes its value from `dims`, or from its place in one of the `shapes`."""
     by_name = {value.name: value for value in declared}
     names = dict.fromkeys(term for value in declared for dim in _dims(value) for term in _names(dim.dim_param))
-    for kind, given, known in (("input", shapes, by_name), ("open size", dims, names)):
-        if unknown := [name for name in given if name not in known]:
-            raise Error(f"the model has no {kind} named {unknown[0]!r}; it has: {_listed(list(known)) or 'none'}")
+    _check_names("input", shapes, by_name)
+    _check_names("open size", dims, names)
     sizes = {name: _extent(size, f"size {name!r}") for name, size in dims.items()}
     settled = {name: _fitted(by_name[name], shape, sizes) for name, shape in shapes.items()}
 
@@ -42,6 +43,24 @@ def placeholders(
                 unnamed[name] = None
     _refuse_open([name for name in open_names if name and not name.isdecimal()], list(unnamed))
     return {name: _placeholder(by_name[name], settled[name]) for name in wanted}
+
+
+def constant_inputs(declared: Sequence[onnx.ValueInfoProto], values: Mapping[str, ArrayLike]) -> dict[str, lang.Tensor]:
+    """Copies of the values, in the types of the inputs that they stand for."""
+    by_name = {value.name: value for value in declared}
+    _check_names("input", values, by_name)
+    constants = {}
+    for name, value in values.items():
+        array, dtype = np.asarray(value), dtype_of(by_name[name].type.tensor_type.elem_type)
+        if array.size and not np.can_cast(array.dtype, dtype.arithmetic.numpy, "same_kind"):
+            raise Error(f"input {name!r} is {dtype}, but its constant is {array.dtype}")
+        constants[name] = lang.constant(array.astype(dtype.numpy), name)
+    return constants
+
+
+def _check_names(kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise Error(f"the model has no {kind} named {unknown[0]!r}; it has: {_listed(list(known)) or 'none'}")
 
 
 def _refuse_open(names: list[str], inputs: list[str]) -> None:

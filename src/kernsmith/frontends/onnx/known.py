@@ -22,11 +22,13 @@ from kernsmith.ir.expr import Apply, Const, Expr, Gathered, Holds, IndexValue, O
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.reference import fold
-from kernsmith.ir.size import Extent, Size, at_most, ceil_div
+from kernsmith.ir.size import Extent, Size, at_most, ceil_div, least
 from kernsmith.ir.stage import Node, Stage
 
+LARGEST = 1 << 24  # Elements. Sizes and axes are tiny, and evaluating far more could exhaust the memory.
 
-class DependsOnInput(Error):
+
+class NotKnown(Error):
     """A value that import needs is known only when the model runs."""
 
 
@@ -45,9 +47,11 @@ class KnownValues:
             elif tensor.array is not None:
                 self._arrays[tensor] = tensor.array
             elif tensor.scans:
-                raise DependsOnInput("its shape or structure changes from one step of a loop to the next")
+                raise NotKnown("its shape or structure changes from one step of a loop to the next")
             elif tensor.node is None:
-                raise DependsOnInput(f"its shape or structure depends on the values of input {tensor.name!r}")
+                raise NotKnown(
+                    f"its shape or structure depends on the values of input {tensor.name!r}: give them in constants="
+                )
             elif missing := [t for t in tensor.node.operands if t not in self._arrays and isinstance(t, lang.Tensor)]:
                 pending.extend(missing)
             else:
@@ -55,6 +59,8 @@ class KnownValues:
         return self._arrays[wanted]
 
     def _evaluated(self, node: Node) -> Sequence[NDArray[Any]]:
+        if any(least(tensor.size) > LARGEST for tensor in node.outputs):
+            raise NotKnown(f"its shape or structure depends on a tensor of more than {LARGEST:,} elements")
         operands = {tensor: self._arrays[tensor] for tensor in node.operands}
         static = not any(isinstance(extent, Size) for tensor in node.outputs for extent in tensor.shape)
         if static and not _mentions_sizes(node) and all(array.dtype != object for array in operands.values()):
@@ -154,7 +160,7 @@ def _mentions_sizes(node: Node) -> bool:
 
 
 def _undecided(what: str) -> Error:
-    return Error(f"{what} cannot be worked out for all run-time sizes: fix the sizes, or narrow their `min` and `max`")
+    return NotKnown(f"{what} cannot be worked out for all run-time sizes: fix the sizes, or narrow their ranges")
 
 
 def _ordered(low: Extent, high: Extent) -> bool:

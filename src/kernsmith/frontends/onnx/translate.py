@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from onnx import AttributeProto, NodeProto, TensorProto
 
 from kernsmith import lang, ops
 from kernsmith.frontends.onnx import operators  # noqa: F401  Importing it fills the table.
 from kernsmith.frontends.onnx.files import PACKED_TYPES, ModelFile
 from kernsmith.frontends.onnx.functions import EXPANDED, standard_body
-from kernsmith.frontends.onnx.inputs import placeholders
+from kernsmith.frontends.onnx.inputs import constant_inputs, placeholders
 from kernsmith.frontends.onnx.known import KnownValues
 from kernsmith.frontends.onnx.registry import TRANSLATORS
 from kernsmith.ir.errors import Error
@@ -28,7 +28,11 @@ DEEPEST_NESTING = 32
 
 
 def translate(
-    model: ModelFile, shapes: Mapping[str, Sequence[Extent]], dims: Mapping[str, Extent], outputs: Sequence[str] | None
+    model: ModelFile,
+    shapes: Mapping[str, Sequence[Extent]],
+    dims: Mapping[str, Extent],
+    outputs: Sequence[str] | None,
+    constants: Mapping[str, ArrayLike],
 ) -> lang.Module:
     graph = model.proto.graph
     stored = {tensor.name for tensor in graph.initializer}
@@ -38,10 +42,12 @@ def translate(
     if unknown := [name for name in names if name not in defined]:
         raise Error(f"{model} has no tensor named {unknown[0]!r}")
     _, used = _needed(graph.node, names)
-    inputs = placeholders(declared, [v.name for v in declared if outputs is None or v.name in used], shapes, dims)
+    bound = constant_inputs(declared, constants)
+    wanted = [value.name for value in declared if value.name not in bound and (outputs is None or value.name in used)]
+    inputs = placeholders(declared, wanted, {**shapes, **{name: t.shape for name, t in bound.items()}}, dims)
 
     functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
-    scope = Scope(Importer(model, functions), ChainMap(dict(inputs)), _opsets(model.proto.opset_import))
+    scope = Scope(Importer(model, functions), {**inputs, **bound}, _opsets(model.proto.opset_import))
     results = scope.run_graph(graph, names)
     for name, tensor in zip(names, results, strict=True):
         if tensor in scope.importer.packed_bits:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from onnx import GraphProto
 
 from kernsmith import lang, ops
-from kernsmith.frontends.onnx.known import DependsOnInput
+from kernsmith.frontends.onnx.known import NotKnown
 from kernsmith.frontends.onnx.registry import Ints, Node, operator
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent, greatest
@@ -19,7 +19,7 @@ from kernsmith.ops.recurrent import last_state
 def branch(condition: Tensor, *, node: Node, then_branch: GraphProto, else_branch: GraphProto) -> list[Tensor]:
     try:
         taken = node.known(condition).item()
-    except DependsOnInput:
+    except NotKnown:
         pairs = list(zip(node.run(then_branch, []), node.run(else_branch, []), strict=True))
         if any(then.shape != otherwise.shape for then, otherwise in pairs):
             raise
@@ -32,8 +32,7 @@ def _repeated(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The last states, and each further result of `body(states, step)` stacked over the steps."""
     # The further results are carried as states too, so a first pass must find their shapes.
-    unknown = [lang.placeholder(first.shape, first.dtype, first.name) for first in firsts]
-    extras = body(unknown, lang.placeholder((), "int64", "the loop's counter")[()])[len(firsts) :]
+    extras = body(firsts, 0)[len(firsts) :]
     starts = [*firsts, *(ops.full(extra.shape, 0, extra.dtype) for extra in extras)]
     histories = lang.scan((), length, lambda: starts, lambda states, t: body(states[: len(firsts)], t), name)
     lasts = [last_state(history, first, name=name) for history, first in zip(histories, firsts, strict=False)]
@@ -91,7 +90,7 @@ def loop(*inputs: Tensor | None, node: Node, body: GraphProto) -> list[Tensor]:
         try:
             if condition is None or node.known(goes_on).item():
                 return results
-        except DependsOnInput:
+        except NotKnown:
             pass
         raise Error("a loop that may end early is not supported")
 

@@ -136,8 +136,10 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
 
 
 @operator("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(x: Tensor, *, node: Node, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     # `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
+    if x in node.packed_bits:  # Even a cast to the type that holds it makes it an ordinary tensor.
+        return ops.elementwise(lambda value: value, x, name="cast", dtype=dtype_of(to))
     return ops.cast(literal(x), dtype_of(to))
 
 
