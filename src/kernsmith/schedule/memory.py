@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Read, Tensor, made_safe, read, reads, replacing_reads
+from kernsmith.ir.expr import Const, Expr, Read, Tensor, made_safe, read, reads, replacing_reads
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Var
 from kernsmith.ir.program import Binding, Leaf, Program, Tree, leaves, mapped, nested, rewrapped
@@ -86,7 +86,7 @@ def _filler(user: Leaf, access: Read, staged: Read, inside: set[Var]) -> Leaf:
     guard = access.guard & own.given(runs)
     if others.variables & access.variables:
         guard &= Guard.inside(access.indices, access.tensor.shape)
-    value = Const(access.fill, access.dtype) if guard.never else replace(access, guard=guard)
+    value: Expr = Const(access.fill, access.dtype) if guard.never else replace(access, guard=guard)
     # The reads inside a gathered index run even where the guard fails.
     value = made_safe(value) if value.children else value
     return Leaf(staged.tensor.name, (staged.tensor,), staged.indices, (value,), runs)
