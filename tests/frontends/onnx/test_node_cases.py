@@ -11,7 +11,7 @@ from onnx_models import listed
 
 import kernsmith as ks
 
-LEAST_RIGHT = 1900
+LEAST_RIGHT = 1920
 # The expected values of half types were rounded after every step, where kernels keep float32 until they store.
 HALF_TOLERANCES = {"float16": 2e-3, "bfloat16": 2**-6}
 

@@ -1,8 +1,9 @@
 """The table of ONNX operators. A translator's signature says which inputs and attributes it reads.
 
 A parameter that may be passed by position is an input, or the attribute of that name in opsets that have one. A
-keyword-only parameter is an attribute, except for `node`. An input that is not annotated as a Tensor must be known at
-import, and arrives as a Python number or list.
+keyword-only parameter is an attribute, except for `node`; attributes that several operators share are listed when
+registering, and taken through `**`. An input that is not annotated as a Tensor must be known at import, and arrives as
+a Python number or list.
 """
 
 from __future__ import annotations

@@ -170,8 +170,8 @@ class Scope:
                 raise Error("the operator is not supported")
             unread = {name for name in attributes if translator is not None and not translator.reads(name)}
             if schema is not None and attributes:
-                types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
-                unread |= {name for name, attribute in attributes.items() if types.get(name) != attribute.type}
+                types: dict[str, Any] = {name: attribute.type for name, attribute in schema.attributes.items()}
+                unread |= {name for name, given in attributes.items() if int(types.get(name, -1)) != given.type}
         if unread:
             raise Error(f"the attribute {', '.join(map(repr, sorted(unread)))} is not supported")
 

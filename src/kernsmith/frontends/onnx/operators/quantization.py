@@ -6,8 +6,8 @@ from typing import Any
 
 from kernsmith import ops
 from kernsmith.frontends.onnx.files import PACKED_TYPES, dtype_of
-from kernsmith.frontends.onnx.operators.windows import check_kernel, geometry
-from kernsmith.frontends.onnx.registry import Ints, Node, operator
+from kernsmith.frontends.onnx.operators.windows import CONVOLUTION, conv_options
+from kernsmith.frontends.onnx.registry import Node, operator
 from kernsmith.ir.dtype import DType
 from kernsmith.lang import Tensor
 
@@ -83,33 +83,15 @@ def quantized_matmul(
     return _requantized(sums, _before(a_scale, 1), _before(b_scale, 0), _before(scale, 1), zero)
 
 
-def _integer_conv(
-    x: Tensor, weight: Tensor, x_zero: Tensor | None, weight_zero: Tensor | None, bias: Tensor | None, **options: Any
+@operator("ConvInteger", attributes=CONVOLUTION)
+def conv_integer(
+    x: Tensor, weight: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None, **shared: Any
 ) -> Tensor:
     data, weights = _centred(x, x_zero, x.ndim - 2), _centred(weight, weight_zero, weight.ndim - 1)
-    return ops.conv(data, weights, bias, dtype=DType.INT32, **options)
+    return ops.conv(data, weights, dtype=DType.INT32, **conv_options(weight, **shared))
 
 
-@operator("ConvInteger")
-def conv_integer(
-    x: Tensor,
-    weight: Tensor,
-    x_zero: Tensor | None = None,
-    weight_zero: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Tensor:
-    check_kernel(weight, kernel_shape)
-    options = geometry(auto_pad, pads, strides, dilations)
-    return _integer_conv(x, weight, x_zero, weight_zero, None, groups=group, **options)
-
-
-@operator("QLinearConv")
+@operator("QLinearConv", attributes=CONVOLUTION)
 def quantized_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -120,15 +102,9 @@ def quantized_conv(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **shared: Any,
 ) -> Tensor:
-    check_kernel(weight, kernel_shape)
-    options = geometry(auto_pad, pads, strides, dilations)
-    sums = _integer_conv(x, weight, x_zero, weight_zero, bias, groups=group, **options)
+    sums = conv_integer(x, weight, x_zero, weight_zero, **shared)
+    if bias is not None:
+        sums = ops.add(sums, _before(bias, x.ndim - 2))
     return _requantized(sums, x_scale, _before(weight_scale, x.ndim - 2), scale, zero)

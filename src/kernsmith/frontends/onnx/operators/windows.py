@@ -7,72 +7,58 @@ from typing import Any
 from kernsmith import ops
 from kernsmith.frontends.onnx.registry import Ints, Node, Sizes, operator, option, require
 from kernsmith.ir.errors import Error
-from kernsmith.ir.size import product
+from kernsmith.ir.size import greatest, product
 from kernsmith.lang import Tensor
 from kernsmith.ops.windows import Padding, explicit_padding
 
 _AUTO_PAD = {"NOTSET": None, "": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+WINDOW = ("auto_pad", "dilations", "pads", "strides")
+CONVOLUTION = (*WINDOW, "group", "kernel_shape")
 
 
-def geometry(auto_pad: str, pads: Ints | None, strides: Ints | None, dilations: Ints | None) -> dict[str, Any]:
-    """The arguments that place a window."""
+def geometry(auto_pad: str = "NOTSET", pads: Ints = (), strides: Ints = (), dilations: Ints = ()) -> dict[str, Any]:
+    """The arguments that place a window, from the `WINDOW` attributes."""
     padding: Padding | None = option("auto_pad", auto_pad, _AUTO_PAD)
     if padding is None:
         padding = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)) if pads else 0
     return {"stride": strides or 1, "padding": padding, "dilation": dilations or 1}
 
 
-def check_kernel(weight: Tensor, kernel_shape: Ints | None) -> None:
+def conv_options(weight: Tensor, group: int = 1, kernel_shape: Ints = (), **window: Any) -> dict[str, Any]:
+    """The arguments of a convolution, from the `CONVOLUTION` attributes."""
     if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
         raise Error(f"attribute kernel_shape={kernel_shape} does not match weights of shape {weight.shape}")
+    return geometry(**window) | {"groups": group}
 
 
-@operator("Conv")
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Tensor:
-    check_kernel(weight, kernel_shape)
-    return ops.conv(x, weight, bias, groups=group, **geometry(auto_pad, pads, strides, dilations))
+@operator("Conv", attributes=CONVOLUTION)
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **shared: Any) -> Tensor:
+    return ops.conv(x, weight, bias, **conv_options(weight, **shared))
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", attributes=CONVOLUTION)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    output_padding: Ints | None = None,
-    output_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    **shared: Any,
 ) -> Tensor:
-    check_kernel(weight, kernel_shape)
-    options = dict(geometry(auto_pad, pads, strides, dilations), output_padding=output_padding or 0, groups=group)
+    options = conv_options(weight, **shared)
+    options["output_padding"] = output_padding or 0
     if output_shape:
-        uncut = ops.conv_transpose(x, weight, **dict(options, padding=0)).shape[2:]
+        side = "same" if options.pop("padding") == "same" else "same_lower"
+        uncut = ops.conv_transpose(x, weight, **options).shape[2:]
         excess = [size - wanted for size, wanted in zip(uncut, output_shape[-len(uncut) :], strict=True)]
         # A result that must grow does so at its end.
-        shared = explicit_padding("same" if auto_pad == "SAME_UPPER" else "same_lower", excess)
-        options["padding"] = [
-            (0, n) if isinstance(n, int) and n < 0 else pair for n, pair in zip(excess, shared, strict=True)
-        ]
+        cuts = zip(excess, explicit_padding(side, excess), strict=True)
+        options["padding"] = [(0, total) if greatest(total) < 0 else pair for total, pair in cuts]
     return ops.conv_transpose(x, weight, bias, **options)
 
 
-@operator("DeformConv")
+@operator("DeformConv", attributes=CONVOLUTION)
 def deform_conv(
     x: Tensor,
     weight: Tensor,
@@ -80,51 +66,31 @@ def deform_conv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
     offset_group: int = 1,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **shared: Any,
 ) -> Tensor:
-    check_kernel(weight, kernel_shape)
     if offsets.shape[1] != offset_group * product(weight.shape[2:]) * (x.ndim - 2):
         raise Error(f"attribute offset_group={offset_group} does not match offsets of shape {offsets.shape}")
-    return ops.deform_conv(x, weight, offsets, bias, mask, groups=group, **geometry("NOTSET", pads, strides, dilations))
+    return ops.deform_conv(x, weight, offsets, bias, mask, **conv_options(weight, **shared))
 
 
-@operator("Col2Im")
-def columns_to_image(
-    columns: Tensor,
-    image_shape: Sizes,
-    block_shape: Ints,
-    *,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Tensor:
-    return ops.fold(columns, image_shape, block_shape, name="col2im", **geometry("NOTSET", pads, strides, dilations))
+@operator("Col2Im", attributes=WINDOW)
+def columns_to_image(columns: Tensor, image_shape: Sizes, block_shape: Ints, **window: Any) -> Tensor:
+    return ops.fold(columns, image_shape, block_shape, name="col2im", **geometry(**window))
 
 
-@operator("MaxPool")
+@operator("MaxPool", attributes=WINDOW)
 def max_pool(
-    x: Tensor,
-    *,
-    node: Node,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    storage_order: int = 0,
-    strides: Ints | None = None,
+    x: Tensor, *, node: Node, kernel_shape: Ints, ceil_mode: int = 0, storage_order: int = 0, **window: Any
 ) -> list[Tensor]:
-    options = dict(geometry(auto_pad, pads, strides, dilations), ceil_mode=bool(ceil_mode))
-    pooled = ops.max_pool(x, kernel_shape, **options)
+    pooled = ops.max_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry(**window))
     if node.output_count == 1:
         return [pooled]
     require("storage_order", storage_order, 0, 1)
-    space, within = x.shape[2:], ops.max_pool_positions(x, kernel_shape, **options)
+    space, within = (
+        x.shape[2:],
+        ops.max_pool_positions(x, kernel_shape, ceil_mode=bool(ceil_mode), **geometry(**window)),
+    )
     if storage_order:
         by_columns = ops.transpose(ops.reshape(ops.arange(product(space)), space[::-1]))
         within = ops.take(ops.flatten(by_columns), within)
@@ -150,20 +116,14 @@ def max_unpool(
     return ops.reshape(flat, shape, name="max_unpool")
 
 
-@operator("AveragePool", limits="Not all of `ceil_mode`, `count_include_pad` and `dilations` at once")
+@operator(
+    "AveragePool", attributes=WINDOW, limits="Not all of `ceil_mode`, `count_include_pad` and `dilations` at once"
+)
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    x: Tensor, *, kernel_shape: Ints, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
-    options = geometry(auto_pad, pads, strides, dilations)
-    if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
+    options = geometry(**window)
+    if ceil_mode and count_include_pad and max(window.get("dilations") or [1]) > 1:
         # Without dilation, PyTorch settles it: what ceil_mode adds is not counted.
         raise Error(
             "attribute count_include_pad=1 with ceil_mode=1 and dilations is not supported: "
@@ -172,19 +132,9 @@ def average_pool(
     return ops.avg_pool(x, kernel_shape, ceil_mode=bool(ceil_mode), count_padding=bool(count_include_pad), **options)
 
 
-@operator("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    p: int = 2,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Tensor:
-    return ops.lp_pool(x, p, kernel_shape, ceil_mode=bool(ceil_mode), **geometry(auto_pad, pads, strides, dilations))
+@operator("LpPool", attributes=WINDOW)
+def lp_pool(x: Tensor, *, kernel_shape: Ints, ceil_mode: int = 0, p: int = 2, **window: Any) -> Tensor:
+    return ops.lp_pool(x, p, kernel_shape, ceil_mode=bool(ceil_mode), **geometry(**window))
 
 
 @operator("GlobalAveragePool")
