@@ -8,7 +8,21 @@ from functools import reduce
 from itertools import pairwise
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Apply, Const, Expr, Memory, Op, Read, apply, cast, factors, holds, made_safe, select
+from kernsmith.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Memory,
+    Op,
+    Read,
+    apply,
+    cast,
+    factors,
+    holds,
+    made_safe,
+    replacing_reads,
+    select,
+)
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Substitution, Var, flattened, unflattened
 from kernsmith.ir.inverse import inverted
@@ -100,12 +114,14 @@ def peel(program: Program, name: str) -> Program:
 
 
 def pad(program: Program, stage: str, *names: str) -> Program:
-    """Run a stage over the tails of these loops too, instead of testing for them.
+    """Run a stage over the tails of these loops too, instead of testing for them. Where none of their iterations
+    has work, it is still skipped.
 
     Extra elements need room in a staged tensor. Extra terms are for sums of products, whose factors become zero.
     """
     leaf, path = find_leaf(program, stage)
-    kept, dropped = leaf.guard.separated({find_loop(program, name)[0].var for name in names})
+    variables = {find_loop(program, name)[0].var for name in names}
+    kept, dropped = leaf.guard.separated(variables)
     elements, terms = dropped.separated(leaf.reduced)
     target, values = leaf.targets[0], leaf.values
     if not elements.always:
@@ -120,10 +136,10 @@ def pad(program: Program, stage: str, *names: str) -> Program:
         values = (reduce(lambda a, b: apply(Op.MUL, a, b), (_zero_unless(terms, f) for f in factors(values[0]))),)
     if dropped.always:
         return program
-    padded = replace(
-        leaf, guard=kept, values=tuple(map(made_safe, values)), initial=tuple(map(made_safe, leaf.initial))
-    )
-    return replaced(program, stage, padded)
+    # Only the reads that move with the tail can now leave their tensors.
+    protect = replacing_reads(lambda r: r if r.variables.isdisjoint(dropped.variables) else made_safe(r))
+    padded = replace(leaf, guard=kept & dropped.somewhere(variables), values=values)
+    return replaced(program, stage, padded.rewritten(protect))
 
 
 def _zero_unless(guard: Guard, value: Expr) -> Expr:

@@ -73,12 +73,30 @@ class Buffers:
             value = self._strided(tensor, self._or_zeros(access, first, test), lanes, stride)
             return value if access.fill == 0 else writer.select(test, value, fill)
         lanes = max(lanes, test.lanes, 1)
-        pointer = self.pointer(tensor, first if stride == 1 else address)
-        pointer = pointer if stride == 1 else writer.widened(pointer, lanes)
-        fill = writer.widened(fill, lanes)
-        name = f"llvm.masked.{'load' if stride == 1 else 'gather'}.{suffix(fill)}.{suffix(pointer)}"
-        text = writer.call_text(name, fill.type, _aligned(pointer, tensor), writer.widened(test, lanes), fill)
-        return writer.effect(text, fill.element, lanes)
+        test = writer.widened(test, lanes)
+        if stride not in (1, 2):
+            return self._masked("gather", tensor, writer.widened(self.pointer(tensor, address), lanes), test, fill)
+        # A load with no lane in use is harmless anywhere, but very slow where there is no page.
+        uniform, _ = access.guard.separated({self._indices.lane} if self._indices.lane else set())
+        start = (
+            self.pointer(tensor, first)
+            if uniform.always
+            else self._or_zeros(access, first, self._indices.guard(uniform))
+        )
+        if stride == 1:
+            return self._masked("load", tensor, start, test, fill)
+        # Far quicker than a gather: load twice the lanes, with every other one masked.
+        spread = [lanes if lane % 2 else lane // 2 for lane in range(2 * lanes)]
+        wide = self._masked(
+            "load", tensor, start, writer.shuffled(test, Value("zeroinitializer", "i1", lanes), spread), fill
+        )
+        return writer.shuffled(wide, wide, list(range(0, 2 * lanes, 2)))
+
+    def _masked(self, kind: str, tensor: Tensor, pointer: Value, mask: Value, fill: Value) -> Value:
+        fill = self._writer.widened(fill, mask.lanes)
+        name = f"llvm.masked.{kind}.{suffix(fill)}.{suffix(pointer)}"
+        text = self._writer.call_text(name, fill.type, _aligned(pointer, tensor), mask, fill)
+        return self._writer.effect(text, fill.element, mask.lanes)
 
     def _column(self, tensor: Tensor, address: Index) -> Value | None:
         """A column of a square block of registers, by a network of shuffles that all the block's columns share."""

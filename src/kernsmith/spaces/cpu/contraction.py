@@ -15,6 +15,7 @@ from kernsmith.spaces.cpu.products import (
     FEW_ROWS,
     SHORT_RUN,
     Tiled,
+    accumulate_in_registers,
     arrange,
     contiguous,
     packs_free,
@@ -70,6 +71,10 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
         return (rows, columns) if blocking.holds_rows else (columns, rows)
 
     row_count, column_count = (blocking.held_tiles, blocking.streamed_tiles)[:: 1 if blocking.holds_rows else -1]
+    if turned:
+        # Whole squares of lanes are turned without masks.
+        whole = tile.lanes // math.gcd(tile.lanes, tile.rows)
+        row_count = row_count // whole * whole or row_count
     row_blocks, row_tiles = schedule.split(loops.row_tiles, row_count)
     column_blocks, column_tiles = schedule.split(loops.column_tiles, column_count)
     held, streamed = by_role(row_tiles, column_tiles)
@@ -108,7 +113,7 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
     for packed, at in weights:
         if schedule.choose("prefetch", [reused, not reused]):
             prefetch_panels(schedule, packed, steps, at)
-    schedule.stage_out(stage, held, "register")
+    accumulate_in_registers(schedule, loops, held)
     for name in late if in_scratch else take_epilogue(schedule, late, held):
         vectorise(schedule, cpu, name)
 
@@ -140,6 +145,8 @@ def _blocking(
     traffic = {"columns": right + left * math.ceil(right / room), "rows": left + right * math.ceil(left / room)}
     for side, accesses, length in (("columns", sides.right, right), ("rows", sides.left, left)):
         traffic[side] += length * (length > room and all(packs_free(schedule, access) for access in accesses))
+    if left > room and not all(packs_free(schedule, access) for access in sides.right):
+        traffic["rows"] += 2 * right  # It must be packed whole first, and not only block by block.
     holds_rows = "rows" == schedule.choose("hold", sorted(traffic, key=traffic.__getitem__))
     counts = [size([schedule.counter(loop)]) for loop in (loops.row_tiles, loops.column_tiles)]
     held, streamed = counts if holds_rows else counts[::-1]

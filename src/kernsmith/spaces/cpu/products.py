@@ -11,7 +11,7 @@ from kernsmith.ir.index import Var, flattened, unflattened
 from kernsmith.ir.size import product
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.tiles import Tile, bind_tile, lanes_for, pack, tiles_by_speed
-from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.cpu.vectors import MAX_WINDOW, vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, Sides, is_constant, names, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
@@ -61,7 +61,10 @@ def ranked_sides(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[Sides | None]
 
     # Without a tile every product needs a load, and a dot product ends in a fold across lanes.
     without = [
-        nest.points / size([var]) * math.ceil(size([var]) / lanes) * 0.8
+        nest.points
+        / size([var])
+        * math.ceil(size([var]) / lanes)
+        * (0.8 if size(nest.reduced) <= MAX_WINDOW or var in nest.reduced else 1.5)
         + 10 * size(nest.spatial) * (var in nest.reduced)
         for var in nest.spatial + nest.reduced
         if all(
@@ -79,7 +82,10 @@ def tiled(schedule: Schedule, nest: Nest, sides: Sides, tile: Tile, whole_rows: 
     """Cut out a register tile. With `whole_rows` it stays within the last row loop, so its rows are evenly spaced."""
     # The longest run of neighbouring elements on the left goes innermost.
     left = max(sides.left, key=nest.footprint)
-    depth = names(sorted(sides.depth, key=lambda v: (size([v]) >= SHORT_RUN, -stride(left.tensor, left.indices, v))))
+    # A tap that slides along the tile's rows does not, or LLVM would keep the elements that they share in registers.
+    sliding = {var for index in left.indices if index.variables & {*sides.rows[-1:]} for var in index.variables}
+    order = {v: (size([v]) >= SHORT_RUN, v not in sliding, -stride(left.tensor, left.indices, v)) for v in sides.depth}
+    depth = names(sorted(sides.depth, key=order.__getitem__))
     schedule.reorder(*names(sides.batch + sides.rows + sides.columns), *depth)
     columns, rows = schedule.fuse(*names(sides.columns)), names(sides.rows)
     if not rows:
@@ -119,6 +125,12 @@ def prefetch_panels(schedule: Schedule, packed: str, steps: str | None, panels: 
         schedule.prefetch(steps, schedule.stage(packed).targets[0].name, panels)
 
 
+def accumulate_in_registers(schedule: Schedule, loops: Tiled, at: str) -> None:
+    schedule.stage_out(loops.stage, at, "register")
+    # Spare lanes may add up anything, as they are never written out.
+    schedule.pad(loops.stage, loops.lane)
+
+
 def inner_contraction(
     schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, tile: Tile, at: str, epilogue: Sequence[str] = ()
 ) -> list[str]:
@@ -144,5 +156,5 @@ def inner_contraction(
     for packed in streamed:
         if schedule.choose("prefetch", [True, False]):
             prefetch_panels(schedule, packed, steps, loops.column_tiles)
-    schedule.stage_out(nest.name, loops.row_tiles, "register")
+    accumulate_in_registers(schedule, loops, loops.row_tiles)
     return take_epilogue(schedule, epilogue, loops.row_tiles)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from kernsmith.ir.expr import Op
 from kernsmith.ir.index import Var
+from kernsmith.ir.size import typical
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.products import inner_contraction, ranked_sides
 from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, choose_tile, lanes_for, tiles_by_speed
-from kernsmith.spaces.cpu.vectors import vectorise
+from kernsmith.spaces.cpu.vectors import is_costly, vectorise
 from kernsmith.spaces.groups import Group, epilogue_of, take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
@@ -54,6 +55,8 @@ def rows(schedule: Schedule, cpu: Cpu, group: Group) -> None:
     else:
         schedule.peel(item)
     inner_stages(schedule, cpu, [stage for stage in schedule.stages if item in schedule.loops(stage)], item)
+    if not contractions and not across:
+        _prefetch_rows(schedule, cpu, item)
     for stage in late:
         vectorise(schedule, cpu, stage)
 
@@ -113,6 +116,17 @@ def _stream(schedule: Schedule, group: Group, item: str) -> None:
                         with schedule.attempt():
                             schedule.compute_at(earlier, loop)
             return
+
+
+def _prefetch_rows(schedule: Schedule, cpu: Cpu, item: str) -> None:
+    """Only the first pass over a row waits for memory, so fetch the next row during a pass that is busy computing."""
+    for leaf in schedule.program.leaves:
+        loops = schedule.loops(leaf.name)
+        steps = [loop for loop in loops if schedule.binding(loop) == "serial" and loop != item]
+        for access in leaf.reads if item in loops and steps and is_costly(leaf) else ():
+            large = typical(access.tensor.size) * access.dtype.bytes > cpu.l2_bytes
+            if large and access.tensor in schedule.program.inputs and schedule.choose("prefetch", [True, False]):
+                schedule.prefetch(steps[-1], access.tensor.name, item)
 
 
 def _pad_rows(schedule: Schedule, item: str) -> None:

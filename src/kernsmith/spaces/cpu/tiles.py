@@ -36,8 +36,8 @@ def balanced(count: int, largest: int, multiple: int = 1) -> int:
 def step_cycles(rows: int, vectors: int) -> float:
     """One step of a tile along the reduction: bound by products, by loads, or by the chain through an accumulator."""
     products, loads = rows * vectors / PRODUCTS_PER_CYCLE, (rows + vectors) / LOADS_PER_CYCLE
-    # Loads take issue slots even where they do not bind, and the loop takes one more.
-    return max(products, loads, LATENCY) + 0.1 * loads + 0.25
+    # Vectors stream from the second-level cache, which costs even where it does not bind; so does the loop.
+    return max(products, loads, LATENCY) + 0.15 * vectors + 0.02 * rows + 0.2
 
 
 @dataclass(frozen=True)

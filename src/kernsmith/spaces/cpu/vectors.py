@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from kernsmith.ir.expr import Apply, Read, walk
+from kernsmith.ir.expr import Apply, Op, Read, walk
 from kernsmith.ir.index import Var, flattened
+from kernsmith.ir.program import Leaf
 from kernsmith.ir.size import typical
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, bind_tile, lanes_for, pack
@@ -56,6 +57,10 @@ def _vectorise(schedule: Schedule, cpu: Cpu, nest: Nest, parallel: bool, epilogu
         return _across_outputs(schedule, cpu, nest, lane, lanes, threads, epilogue)
     _map(schedule, nest, lane, lanes, threads)
     return epilogue
+
+
+def is_costly(leaf: Leaf) -> bool:
+    return any(isinstance(node, Apply) and node.op in (Op.EXP, Op.LOG, Op.ERF, Op.TANH) for node in walk(*leaf.values))
 
 
 def _lane_cost(schedule: Schedule, nest: Nest, var: Var, lanes: int) -> float:
@@ -113,8 +118,10 @@ def _share(schedule: Schedule, outer: Sequence[str], chunks: str, threads: int) 
 
 def _map(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) -> None:
     outer = [var.name for var in nest.spatial if var is not lane]
-    widths = _widths(size([lane]), lanes, most=2)
-    chunks, vector = schedule.split(lane.name, schedule.choose("width", widths) if threads else widths[0])
+    # A polynomial is a long chain of dependent steps: more vectors at once keep the units busy.
+    costly = is_costly(nest.leaf) and nest.points > 8 * lanes
+    widths = _widths(size([lane]), lanes, most=4 if costly else 2)
+    chunks, vector = schedule.split(lane.name, schedule.choose("width", widths) if threads or costly else widths[0])
     if nest.ordered and not outer:
         outer, chunks = [chunks], ""
     schedule.reorder(*outer, *names(nest.ordered), *filter(None, [chunks]), vector)
@@ -165,6 +172,11 @@ def _across_outputs(
     """Each lane reduces to an output of its own, in a tile of accumulators: pools, depthwise windows, column sums."""
     others = [var for var in nest.spatial if var is not lane]
     window = all(isinstance(var.extent, int) for var in nest.reduced) and size(nest.reduced) <= MAX_WINDOW
+    for access in nest.leaf.reads:
+        # Only an unrolled window can have its borders peeled.
+        if lane in access.guard.variables and schedule.choose("padded_copy", [not window, window]):
+            with schedule.attempt():
+                vectorise(schedule, cpu, schedule.stage_in(nest.name, access.tensor.name, None))
     budget = cpu.vector_registers // 2 // len(nest.leaf.targets)
     width = schedule.choose("width", _widths(size([lane]), lanes, most=2 if window and others else budget))
     # Rows go along a loop that shares loads with its neighbours, if any does.
@@ -176,7 +188,9 @@ def _across_outputs(
     tiles, row = schedule.split(down.name, height) if down else unit_loop(schedule, chunks)[::-1]
     outer = [var.name for var in others if var is not down]
     order = [*outer, tiles, chunks] if down else [tiles]
-    schedule.reorder(*order, *names(nest.reduced), row, vector)
+    # The tap that slides along the rows goes innermost, so that a load is shared soon and then let go.
+    taps = sorted(nest.reduced, key=lambda tap: window and down is not None and _slides(nest, down, {tap}))
+    schedule.reorder(*order, *names(taps), row, vector)
     bind_tile(schedule, [*(names(nest.reduced) if window else ()), row], vector)
     if down:
         schedule.peel(tiles)
@@ -190,9 +204,12 @@ def _across_outputs(
     return take_epilogue(schedule, epilogue, at)
 
 
+def _slides(nest: Nest, var: Var, taps: Set[Var]) -> bool:
+    return any(var in i.variables and i.variables & taps for access in nest.leaf.reads for i in access.indices)
+
+
 def _shared_loads(nest: Nest, var: Var) -> int:
-    slides = any(var in i.variables and i.variables & nest.leaf.reduced for r in nest.leaf.reads for i in r.indices)
-    return 2 * slides + any(var not in access.variables for access in nest.leaf.reads)
+    return 2 * _slides(nest, var, nest.leaf.reduced) + any(var not in access.variables for access in nest.leaf.reads)
 
 
 def _along_reduction(
