@@ -39,6 +39,11 @@ class Conditions:
 class Campaign:
     def __init__(self, search: Search, strategy: Strategy, conditions: Conditions) -> None:
         self.search, self._strategy, self._conditions = search, strategy, conditions
+        self._where = {
+            "task_key": search.identity.key,
+            "target": conditions.target.key,
+            "precision": conditions.precision,
+        }
         self.finals = Finals()
         self.state = "waiting"
         self._proposals: Iterator[Point] | None = None
@@ -55,21 +60,26 @@ class Campaign:
 
     def resume(self, database: Database) -> None:
         """Go on from the task's stored records. A default that failed is tried again: the fault may lie elsewhere."""
-        search, target = self.search, self._conditions.target
-        where = {"task_key": search.identity.key, "target": target.key, "precision": self._conditions.precision}
-        stale = set()
-        for record in database.best_records(REPLAYS, **where):
-            if schedule := replayed(search.task, target, record):
-                self.finals.holder = Finalist(record, schedule.program)
-                break
-            stale.add(record.id)
+        search, stale = self.search, self.admit_holder(database)
         assert self._default is not None
         default = fingerprint(self._default.trace)
-        for record in database.records(None, **where):
+        for record in database.records(None, **self._where):
             if record.id not in stale:
                 search.learn(record)
                 if record.failure is None and fingerprint(record.trace) == default:
                     self.finals.default, self.state = Finalist(record, self._default.program), "searching"
+
+    def admit_holder(self, database: Database) -> set[str]:
+        """Make a finalist of the best stored record that still replays. Returns the ids of better ones that do not."""
+        stale = set()
+        for record in database.best_records(REPLAYS, **self._where):
+            if any(record.id == finalist.record.id for finalist in self.finals.field):
+                break
+            if schedule := replayed(self.search.task, self._conditions.target, record):
+                self.finals.holders.append(Finalist(record, schedule.program))
+                break
+            stale.add(record.id)
+        return stale
 
     def propose(self) -> Candidate | None:
         """The candidate at the next point, if that is valid and new."""

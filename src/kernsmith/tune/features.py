@@ -33,6 +33,7 @@ def column(*trait: object) -> int:
 
 def _traits(move: Move) -> Iterator[tuple[int, float]]:
     """What a move shares with others: its decision, its rank, its value, and the rough size of the value's parts."""
+    yield column("rank"), 0.2 * math.log2(1 + move.rank)  # How far the prior as a whole is to be trusted.
     yield column(move.name), 0.5
     yield column(move.name, "rank"), 0.2 * math.log2(1 + move.rank)
     yield column(move.name, "value", move.value), 0.6

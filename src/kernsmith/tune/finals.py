@@ -11,7 +11,7 @@ from kernsmith.tune.builder import Built
 from kernsmith.tune.record import TuningRecord
 from kernsmith.tune.runner import Times
 
-_CHALLENGERS = 4
+_FEWEST_CHALLENGERS, _MOST_CHALLENGERS, _TRIALS_A_CHALLENGER = 2, 6, 12
 _IN_REACH = 1.25  # Of the fastest time: noise does not explain more.
 _MARGIN = 0.99  # Within this of the default, the default stays.
 
@@ -24,26 +24,29 @@ class Finalist:
 
 
 class Finals:
-    """The default, the `holder` from earlier calls, and the fastest of this call's trials."""
+    """The default, the fastest of this call's trials, and the `holders` of the best record from other calls."""
 
     def __init__(self) -> None:
         self.default: Finalist | None = None
-        self.holder: Finalist | None = None
+        self.holders: list[Finalist] = []
         self.winner: Finalist | None = None
         self._challengers: list[Finalist] = []
+        self._entries = 0
 
     def enter(self, finalist: Finalist, is_default: bool) -> None:
         if is_default:
             self.default = finalist
             return
-        ranked = sorted([*self._challengers, finalist], key=lambda each: each.record.seconds)[:_CHALLENGERS]
+        self._entries += 1
+        places = min(_FEWEST_CHALLENGERS + self._entries // _TRIALS_A_CHALLENGER, _MOST_CHALLENGERS)
+        ranked = sorted([*self._challengers, finalist], key=lambda each: each.record.seconds)[:places]
         self._challengers = [each for each in ranked if each.record.seconds <= _IN_REACH * ranked[0].record.seconds]
 
     @property
     def field(self) -> list[Finalist]:
         """Each finalist once, the default first."""
         distinct: dict[str, Finalist] = {}
-        for finalist in filter(None, (self.default, self.holder, *self._challengers)):
+        for finalist in filter(None, (self.default, *self._challengers, *self.holders)):
             distinct.setdefault(finalist.record.id, finalist)
         return list(distinct.values())
 

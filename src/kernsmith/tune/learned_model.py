@@ -30,9 +30,9 @@ _INTERACTION = 0.06
 _LEVEL = 0.3
 _WORST = 0.5  # How much slower than its task's best a point is taken to be at most: only the order of the good matters.
 
-_SHARED = 0.7  # The part of a move's effect that tasks of one shape and family have in common.
-_REACH = 12.0  # The distance between tasks at which that part has fallen to 1/e.
-_OPTIMISM = 1.0  # In standard deviations.
+_SHARED = 0.8  # The part of a move's effect that tasks of one shape and family have in common.
+_REACH = 20.0  # The distance between tasks at which that part has fallen to 1/e.
+_OPTIMISM = 1.5  # In standard deviations.
 
 _KEPT_BEST, _KEPT_LATEST = 40, 120  # Of each task.
 _BORROWED = 160  # From the other tasks of the family.

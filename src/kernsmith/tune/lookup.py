@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Sequence
 
@@ -30,20 +31,21 @@ def best_schedules(
 ) -> list[tuple[Schedule, str]]:
     """A schedule and its origin for each task. No record can make this fail; what was passed over is logged."""
     records = Database.of(database)
-    has_records = bool(records.records(limit=1))
+    best = functools.cache(records.best_records)
     found = []
     misses: dict[str, list[str]] = {}
     for task in tasks:
         lookup = _Lookup(task, target, records, precision or "")
-        if has_records and (schedule := lookup.own()):
+        if schedule := lookup.own():
             found.append((schedule, "tuned"))
-        elif has_records and (schedule := lookup.transferred()):
+            continue
+        if schedule := lookup.transferred(best()):
             found.append((schedule, "transferred"))
         else:
             schedule = Schedule(task, target)
             default_space(schedule)
             found.append((schedule, "default"))
-        if has_records and found[-1][1] != "tuned" and (miss := lookup.near_miss()):
+        if miss := lookup.near_miss(best()):
             misses.setdefault(miss, []).append(task.name)
     for miss, names in misses.items():
         logger.warning("no record for %s: the nearest differs in %s", _listed(names), miss)
@@ -75,32 +77,36 @@ class _Lookup:
         schedules = (replayed(self._task, self._target, each) for each in self._database.best_records(REPLAYS, **where))
         return next(filter(None, schedules), None)
 
-    def transferred(self) -> Schedule | None:
+    def transferred(self, best: Sequence[TuningRecord]) -> Schedule | None:
         identity = self._identity
-        relatives = self._database.best_records(
-            family=identity.family, target=self._target.key, precision=self._precision
-        )
         near = [
             record
-            for record in relatives
-            if record.task_key != identity.key
+            for record in best
+            if (record.target, record.precision) == (self._target.key, self._precision)
+            and record.task_key != identity.key
             and self._same(record, "operands")
             and max(identity.ratios(Identity.of(record)), default=0) <= _MOST_DOUBLINGS
         ]
-        source = min(near, key=lambda record: identity.distance(Identity.of(record)), default=None)
-        return source and self._refitted(source)
+        if not near:
+            return None
+        return self._refitted(min(near, key=lambda record: identity.distance(Identity.of(record))))
 
-    def near_miss(self) -> str | None:
-        """The parts of the key in which the nearest record of the same structure differs."""
-        relatives = self._database.best_records(family=self._identity.family)
-        differences = [self._differences(record) for record in relatives if self._same(record, "structure")]
-        return " and ".join(min(filter(None, differences), key=len, default=[])) or None
+    def near_miss(self, best: Sequence[TuningRecord]) -> str | None:
+        """The parts of the key in which the record that is nearest to matching differs."""
+        # Another type or precision brings casts, and so another structure.
+        namesake = self._task.name, self._identity.extents
+        near = [r for r in best if self._same(r, "structure") or (r.task_name, r.extents) == namesake]
+        differences = sorted((found for record in near if (found := self._differences(record))), key=len)
+        return " and ".join(differences[0]) if differences else None
 
     def _same(self, record: TuningRecord, part: str) -> bool:
         return record.parts.get(part) == self._identity.parts[part]
 
     def _differences(self, record: TuningRecord) -> list[str]:
-        found = [part for part in ("shapes", "types", "constant inputs") if not self._same(record, part)]
+        if self._same(record, "structure"):
+            found = [part for part in ("shapes", "types", "constant inputs") if not self._same(record, part)]
+        else:
+            found = ["structure" if self._same(record, "operands") else "types"] * (record.precision == self._precision)
         if record.target != self._target.key:
             found.append(f"target ({_target_difference(record.target, self._target.key)})")
         if record.precision != self._precision:
@@ -110,7 +116,7 @@ class _Lookup:
     def _refitted(self, source: TuningRecord) -> Schedule | None:
         """The space's schedule with those of the record's decisions that paid off there and are on offer here."""
         where = {"task_key": source.task_key, "target": source.target, "precision": source.precision}
-        defaults = self._database.best_records(is_default=True, **where)
+        defaults = self._database.best_records(1, is_default=True, **where)
         paid_off = not defaults or source.seconds <= _LEAST_GAIN * defaults[0].seconds
         moves = {move.name: move for move in source.point if paid_off}
         met: list[str] = []

@@ -85,6 +85,8 @@ class TuningLoop:
                 self._search()
             with suppress(TimeoutError):
                 self._hold_finals()
+            if not self._trials and self.clock.seconds and self._spare() <= 0:
+                self._notice(f"no trial finished within {self.clock.seconds:g} s: allow more time")
         except KeyboardInterrupt:
             self._finish()
             raise
@@ -214,11 +216,13 @@ class TuningLoop:
         is_float32 = all(tensor.dtype is DType.FLOAT32 for tensor in task.inputs)
         if is_rewritten or not is_float32 or task.flops < _PEAK_WORTH_KNOWING:
             return None
-        if self._peak is None:
-            self._peak = 0.0
+        rate = task.flops / record.seconds
+        # A busy machine makes the peak look low, so it is measured again before a task is said to have reached it.
+        if self._peak is None or rate > 0.95 * self._peak > 0:
+            self._peak = self._peak or 0.0
             with self.clock.phase("measure"), suppress(TrialError):
-                self._peak = self.bench.peak_flops() or 0.0
-        return task.flops / record.seconds / self._peak if self._peak else None
+                self._peak = max(self._peak, self.bench.peak_flops() or 0.0)
+        return rate / self._peak if self._peak else None
 
     def _explain(self, campaign: Campaign, failure: str, is_default: bool) -> None:
         name = campaign.search.task.name
@@ -263,6 +267,8 @@ class TuningLoop:
         self.clock.switch("finalists")
         allowed = _FINALS_SHARE * (self.clock.seconds or self.clock.elapsed)
         with self._device(self.clock.remaining):
+            for campaign in campaigns:
+                campaign.admit_holder(self.database)  # Another tuner may have finished meanwhile.
             self._rebuild(campaigns)
             for position, campaign in enumerate(campaigns):
                 rest = campaigns[position:]

@@ -12,7 +12,7 @@ from kernsmith.graph.rewriting import scopes
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import Tensor
 from kernsmith.ir.graph import Task
-from kernsmith.ir.reference import Sample, sample
+from kernsmith.ir.reference import Sample, fold, sample
 from kernsmith.ir.size import Dim, product, typical, value_of
 from kernsmith.runtime.memory import Array
 from kernsmith.tune.inputs import RANGES, all_expressions, draw
@@ -24,6 +24,7 @@ _TF32_ROUNDOFF = 2.0**-11
 _FUNCTIONS, _TRANSFORMS = 300, 5000
 _FEWEST_POINTS, _MOST_POINTS, _REFERENCE_FLOPS = 1 << 12, 1 << 17, 1e8
 _PROBES = 2
+_LOSSES = 32
 
 
 def tolerance(task: Task, sizes: Mapping[Dim, int], precision: str = "") -> float:
@@ -58,7 +59,10 @@ class Oracle:
     def check(self, outputs: Sequence[Array]) -> None:
         """Raises TrialError at the first wrong element. What a kernel did not write must have all its bits set."""
         if (fault := self._fault(outputs)) and self._tolerance and not self._probed:
+            self._probed = True
             self._allow_for_sensitivity()
+            if self._task.flops <= _REFERENCE_FLOPS:
+                self._allow_for_rounding()
             fault = self._fault(outputs)
         if fault:
             raise TrialError(f"wrong answer: {fault}")
@@ -95,7 +99,6 @@ class Oracle:
 
         That excuses a sum that happens to cancel, a near tie, and a value on the edge of a step.
         """
-        self._probed = True
         rng = np.random.default_rng(1)
         moved = [np.zeros(allowed.shape) for allowed in self._allowed]
         for _ in range(_PROBES):
@@ -107,7 +110,16 @@ class Oracle:
                 ]
                 for most, before, after in zip(moved, self._expected, self._reference(jolted), strict=True):
                     np.fmax(most, _gaps(after.values, before.values), out=most)
-        self._allowed = [np.maximum(*pair) for pair in zip(self._allowed, moved, strict=True)]
+        self._allowed = [np.array(np.maximum(*pair)) for pair in zip(self._allowed, moved, strict=True)]
+
+    def _allow_for_rounding(self) -> None:
+        """Also allow a multiple of what NumPy loses in the task's own types: a result may be all rounding error."""
+        task = self._task
+        rounded = fold(task.nodes, dict(zip(task.inputs, self.inputs, strict=True)), task.outputs, self._sizes)
+        for allowed, expected, output in zip(self._allowed, self._expected, rounded, strict=True):
+            if allowed.any() and output.itemsize >= 4:
+                lost = np.nan_to_num(_gaps(expected.taken(output), expected.values), posinf=0)
+                np.maximum(allowed, _LOSSES * np.quantile(lost, 0.9), out=allowed)
 
     def _fault(self, outputs: Sequence[Array]) -> str | None:
         for number, (output, expected, allowed) in enumerate(zip(outputs, self._expected, self._allowed, strict=True)):

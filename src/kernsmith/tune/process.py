@@ -39,6 +39,7 @@ class Worker:
         self._greeting = service, arguments
         self._lock = threading.Lock()
         self._closed = False
+        self._ready = False
         self._start()
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -37,8 +36,8 @@ class TuningRecord:
 
     @property
     def seconds(self) -> float:
-        """The median time of one run; infinite for a failure."""
-        return statistics.median(self.run_secs) if self.run_secs else math.inf
+        """The lower quartile of the times, since interference only ever adds to one. Infinite for a failure."""
+        return sorted(self.run_secs)[len(self.run_secs) // 4] if self.run_secs else math.inf
 
     @property
     def standing(self) -> tuple[bool, float]:
@@ -61,7 +60,7 @@ class TuningRecord:
                 raise Error(f"its field {name!r} is missing or malformed")
         if (data["failure"] is None) != bool(data["run_secs"]):
             raise Error("it must have either times or a failure")
-        values = {name: data[name] for name in _FIELDS} | {
+        values: dict[str, Any] = {name: data[name] for name in _FIELDS} | {
             "trace": Trace.from_json(data["trace"]),
             "run_secs": tuple(data["run_secs"]),
             "point": tuple(Move(name, plain(value), rank) for name, value, rank in data["point"]),

@@ -130,7 +130,7 @@ class _LocalBench(Bench):
         self.shares_cores = isinstance(hardware, Cpu)
         kind = "cpu" if isinstance(hardware, Cpu) else hardware.language.value
         # Not in the cache folder: tuners with different ones still share the device.
-        self._lock_path = Path(tempfile.gettempdir(), f"kernsmith-{os.getuid()}-{kind}.lock")
+        self._lock_path = Path(tempfile.gettempdir(), f"kernsmith-{os.getuid()}-{kind}")
         self._closed = threading.Event()
 
     def measure(self, job: Job, best: float) -> Times:
@@ -155,7 +155,15 @@ class _LocalBench(Bench):
     def exclusive(self, seconds: float) -> AbstractContextManager[object]:
         from filelock import FileLock
 
-        return FileLock(self._lock_path).acquire(seconds if seconds < math.inf else -1, _LOCK_POLL_SECS)
+        deadline = time.monotonic() + seconds
+
+        def acquired(suffix: str) -> AbstractContextManager[object]:
+            patience = max(deadline - time.monotonic(), 0) if seconds < math.inf else -1
+            return FileLock(self._lock_path.with_suffix(suffix)).acquire(patience, _LOCK_POLL_SECS)
+
+        # Whoever waits holds the place in the queue, so a tuner cannot take the device straight back.
+        with acquired(".queue"):
+            return acquired(".lock")
 
     def close(self) -> None:
         self._closed.set()

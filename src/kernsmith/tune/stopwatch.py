@@ -18,7 +18,8 @@ from kernsmith.tune.runner import EvaluatorConfig, Times
 _SAMPLE_SECS = 0.0007  # Long enough to drown the clock and the waking of threads.
 _MOST_RUNS = 2000  # In one sample whose length was not asked for.
 _TRIAL_SECS = 0.006
-_LONG_RUN_SECS = 0.02
+_SURE_SECS = 0.002
+_LONG_RUN_SECS = 0.004
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 7
 _HOPELESS, _UNLIKELY = 1.6, 1.15  # A candidate's time over the best, at which one sample is enough, or two.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 41
@@ -46,7 +47,11 @@ class Stopwatch:
             return tuple(self.sample() for _ in range(self._config.repeat or 1))
         times = [self.sample()]
         wanted = int(np.clip(_TRIAL_SECS / max(times[0], _SAMPLE_SECS), _FEWEST_SAMPLES, _MOST_SAMPLES))
-        while len(times) < wanted and min(times) < best * (_HOPELESS if len(times) == 1 else _UNLIKELY):
+        while len(times) < wanted:
+            # A short sample is easily spoilt by an interruption, and another costs next to nothing.
+            is_sure = len(times) >= _FEWEST_SAMPLES or sum(times) >= _SURE_SECS
+            if is_sure and min(times) > best * (_HOPELESS if len(times) == 1 else _UNLIKELY):
+                break
             times.append(self.sample())
         return tuple(times)
 

@@ -55,6 +55,6 @@ def _gain_per_second(search: Search) -> float:
     recent = (1 - best / earlier[0]) / _WINDOW if earlier else 0.0
     # What is left to gain is bounded by the distance from the peak, and is found at a falling rate.
     room = 0.5 if search.peak_share is None else min(max(1 - search.peak_share, 0.1), 0.5)
-    hoped = room / (trials + 4) ** 1.5
+    hoped = room / math.pow(trials + 4, 1.5)
     cost = (search.spent + 0.1) / (search.trials + 1)
     return search.weight * best * (0.3 * recent + hoped) / cost

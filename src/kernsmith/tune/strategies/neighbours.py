@@ -34,7 +34,7 @@ class Annealing(Strategy):
     """Steps in a random direction. It starts from a point slower than the best by a fraction `f` with a likelihood of
     `exp(-f / t)`, where `t` begins at `temperature` and is multiplied by `cooling` with each trial."""
 
-    temperature: float = 0.2
+    temperature: float = 0.05
     cooling: float = 0.97
 
     def propose(self, search: Search) -> Iterator[Point]:
