@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernsmith.ir.index import Index, Structural, Substitution, Var
-from kernsmith.ir.size import Extent, greatest, least
+from kernsmith.ir.size import Extent, at_most, greatest, least
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,8 @@ NEVER = Guard((Index({}, -1),))
 
 
 def _implies(fact: Index, condition: Index) -> bool:
+    if fact.terms == condition.terms:
+        return at_most(fact.offset, condition.offset)
     for digit, coefficient in fact.terms.items():
         other = condition.terms.get(digit)
         if other is not None:
@@ -103,11 +105,15 @@ def _implies(fact: Index, condition: Index) -> bool:
 
 
 def _reduced(condition: Index) -> Index:
-    """An equivalent condition without the digits that are too fine to change its sign."""
-    coefficients = sorted((abs(c) for c in condition.terms.values() if isinstance(c, int)), reverse=True)
-    for count in range(1, len(coefficients) + 1):
-        if (unit := math.gcd(*coefficients[:count])) > 1 and isinstance(condition.offset, int):
-            coarse = condition // unit
-            if coarse.terms.keys() <= condition.terms.keys():
-                return coarse
+    """An equivalent condition in lowest terms, without the digits that are too fine to change its sign."""
+    terms = {digit: c for digit, c in condition.terms.items() if isinstance(c, int)}
+    if len(terms) < len(condition.terms) or not isinstance(condition.offset, int):
+        return condition
+    unit = 0
+    for coefficient in sorted(map(abs, terms.values()), reverse=True):
+        if (unit := math.gcd(unit, coefficient)) == 1:
+            break
+        low, high = Index({digit: c for digit, c in terms.items() if c % unit}, condition.offset).bounds
+        if least(low) // unit == greatest(high) // unit:
+            return Index({digit: c // unit for digit, c in terms.items() if c % unit == 0}, least(low) // unit)
     return condition

@@ -30,8 +30,15 @@ class Quotient:
     dividend: Extent
     divisor: Extent
 
-    def __str__(self) -> str:
+    @functools.cached_property
+    def _text(self) -> str:
         return f"(({self.dividend}) // ({self.divisor}))"
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
 
 Monomial: TypeAlias = tuple[Dim | Quotient, ...]
@@ -48,14 +55,19 @@ class Size:
         return Size((((factor,), 1),))
 
     def __add__(self, other: Extent) -> Extent:
-        if not isinstance(other, int | Size):
-            return NotImplemented
-        return _polynomial([*self.terms, *terms_of(other)])
+        if isinstance(other, int):
+            # The constant term is the last. Most sums only shift it, and need no sorting.
+            *rest, (monomial, coefficient) = self.terms
+            terms, constant = (self.terms, other) if monomial else (tuple(rest), coefficient + other)
+            return Size((*terms, ((), constant)) if constant else terms)
+        return _polynomial([*self.terms, *other.terms]) if isinstance(other, Size) else NotImplemented
 
     def __mul__(self, other: Extent) -> Extent:
-        if not isinstance(other, int | Size):
+        if isinstance(other, int):
+            return Size(tuple([(monomial, c * other) for monomial, c in self.terms])) if other else 0
+        if not isinstance(other, Size):
             return NotImplemented
-        return _polynomial((m + n, a * b) for m, a in self.terms for n, b in terms_of(other))
+        return _polynomial((tuple(sorted(m + n, key=str)), a * b) for m, a in self.terms for n, b in other.terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -94,23 +106,30 @@ def terms_of(extent: Extent) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Extent:
-    sums: Counter[Monomial] = Counter()
+    """The sum of terms whose factors are in order."""
+    sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
-        sums[tuple(sorted(monomial, key=str))] += coefficient
+        sums[monomial] = sums.get(monomial, 0) + coefficient
     kept = sorted(((m, c) for m, c in sums.items() if c), key=lambda term: (-len(term[0]), [*map(str, term[0])]))
-    return Size(tuple(kept)) if any(monomial for monomial, _ in kept) else sums[()]
+    return Size(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
 
 
 def divide(dividend: Extent, divisor: Extent) -> tuple[Extent, Extent]:
     """Polynomial long division: `dividend == quotient * divisor + remainder`."""
     if isinstance(dividend, int) and isinstance(divisor, int):
         return divmod(dividend, divisor)
-    leading, scale = terms_of(divisor)[0]
+    if isinstance(divisor, int):
+        whole = sum(
+            Size(((m, c // divisor),)) if m else c // divisor
+            for m, c in terms_of(dividend)
+            if not m or c % divisor == 0
+        )
+        return whole, dividend - whole * divisor
+    leading, scale = divisor.terms[0]
     quotient: Extent = 0
     while True:
         for monomial, coefficient in terms_of(dividend):
-            divisible = coefficient % scale == 0 or not monomial
-            if divisible and coefficient // scale and not Counter(leading) - Counter(monomial):
+            if coefficient and coefficient % scale == 0 and not Counter(leading) - Counter(monomial):
                 step = _polynomial([(tuple((Counter(monomial) - Counter(leading)).elements()), coefficient // scale)])
                 quotient, dividend = quotient + step, dividend - step * divisor
                 break

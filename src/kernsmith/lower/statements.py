@@ -35,7 +35,10 @@ class Context:
 
     def remaining(self, guard: Guard) -> Guard:
         """What must still be tested here."""
-        return guard.substituted(self.unrolled).given(self.known)
+        guard = guard.given(self.known)
+        return (
+            guard if guard.variables.isdisjoint(self.unrolled) else guard.substituted(self.unrolled).given(self.known)
+        )
 
 
 class Statements:
