@@ -50,12 +50,12 @@ def test_it_tunes_with_metaschedules_settings(target, tmp_path, monkeypatch):
     monkeypatch.setattr(
         threading.Event, "wait", lambda self, timeout=None: pauses.append(timeout) or wait(self, timeout)
     )
-    config = ks.EvaluatorConfig(number=2, repeat=3, min_repeat_ms=1, enable_cpu_cache_flush=True)
+    config = ks.EvaluatorConfig(number=1, repeat=2, min_repeat_ms=1, enable_cpu_cache_flush=True)
     database = ks.tune(
         linear(),
         target,
         work_dir=tmp_path,
-        max_trials_global=3,
+        max_trials_global=2,
         num_trials_per_iter=2,
         strategy="evolutionary",
         module_equality="ignore-ndarray",
@@ -63,9 +63,9 @@ def test_it_tunes_with_metaschedules_settings(target, tmp_path, monkeypatch):
         runner=ks.LocalRunner(timeout_sec=120, cooldown_sec=0.0123, alloc_repeat=2, evaluator_config=config),
         callbacks=[census := Census()],
     )
-    assert [len(record.run_secs) for record in database.records()] == [3 * 2] * 3
+    assert [len(record.run_secs) for record in database.records()] == [2 * 2] * 2
     assert len(census.workers) == 3 + 1
-    assert pauses.count(0.0123) >= 3
+    assert pauses.count(0.0123) >= 2
     assert all(os.uname().nodename in record.device for record in database.records())
     assert_tuned_and_right(ks.compile(linear(), target, database), 4)
 

@@ -62,9 +62,9 @@ def test_a_slow_candidate_is_cut_after_one_run():
 def test_finalists_take_turns():
     log = []
     watches = [Stopwatch([Steady(seconds, log)], ks.EvaluatorConfig()) for seconds in (1.0, 2.0, 3.0)]
-    assert in_turns(watches, 0, None) == [(1.0,) * 3, (2.0,) * 3, (3.0,) * 3]
-    assert [seconds for seconds, _ in log[-6:]] == [3, 2, 1, 1, 2, 3]
-    assert in_turns(watches, 0, 2) == [(1.0,) * 2, (2.0,) * 2, (3.0,) * 2]
+    assert in_turns(watches, 0, None) == [(1.0,) * 2, (2.0,) * 2, (3.0,) * 2]
+    assert [seconds for seconds, _ in log] == [1, 1, 2, 2, 3, 3, 3, 2, 1]
+    assert in_turns(watches, 0, 5) == [(1.0,) * 5, (2.0,) * 5, (3.0,) * 5]
 
 
 @pytest.mark.parametrize(

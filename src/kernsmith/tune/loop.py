@@ -28,7 +28,8 @@ from kernsmith.tune.runner import Bench, Times
 from kernsmith.tune.task_scheduler import TaskScheduler
 
 _CLOSING_SECS = 0.05  # For ending the workers and returning.
-_FINALS_SHARE = 0.05  # Of the time, beyond what loading the finalists takes.
+_FINALS_SHARE = 0.06  # Of the time, beyond what loading the finalists takes.
+_SHORTEST_FINAL_SECS = 0.1  # Where there is no limit on time.
 _LONGEST_FINAL_SECS = 1.0
 _STRAGGLER_SECS = 0.2
 _PEAK_WORTH_KNOWING = 1e7  # Operations in a task.
@@ -244,7 +245,7 @@ class TuningLoop:
         """What the shortest possible final takes."""
         field = campaign.finals.field
         builds = sum(finalist.built is None for finalist in field) * self._build_secs
-        runs = 6 * sum(finalist.record.seconds for finalist in field)
+        runs = 4 * sum(finalist.record.seconds for finalist in field)
         return builds + runs + 1.2 * len(field) * self._measure_secs[campaign]
 
     def _spare(self) -> float:
@@ -266,6 +267,8 @@ class TuningLoop:
             return
         self.clock.switch("finalists")
         allowed = _FINALS_SHARE * (self.clock.seconds or self.clock.elapsed)
+        if self.clock.seconds is None:
+            allowed = max(allowed, _SHORTEST_FINAL_SECS * len(campaigns))
         with self._device(self.clock.remaining):
             for campaign in campaigns:
                 campaign.admit_holder(self.database)  # Another tuner may have finished meanwhile.

@@ -34,6 +34,7 @@ KEPT_BYTES = 320 << 20
 _MOST_SIZES = 3
 _MOST_COPIES = 256  # Weights so small that more would be needed cost little to fetch, and are left warm.
 _FIRST_RUN_EXTRA_SECS = 0.02  # What page faults and sleeping threads may add to a first run.
+_ONE_RUN_SECS = 0.2  # A run this long averages the noise by itself.
 
 
 def typical_sizes(task: Task) -> list[dict[Dim, int]]:
@@ -73,6 +74,7 @@ def _running() -> Iterator[None]:
 class Rig:
     def __init__(self, hardware: Hardware, config: EvaluatorConfig, alloc_repeat: int) -> None:
         self._hardware, self._config, self._alloc_repeat = hardware, config, alloc_repeat
+        self._may_cut = is_adaptive(config) and alloc_repeat == 1
         self._shelf = Shelf(KEPT_BYTES)
 
     def prepare(self, job: Job) -> None:
@@ -82,12 +84,11 @@ class Rig:
         return peak_flops(self._hardware) if isinstance(self._hardware, Cpu) else None
 
     def measure(self, job: Job, best: float) -> Times:
-        may_cut = is_adaptive(self._config) and self._alloc_repeat == 1
         times: Times = ()
         for _ in range(self._alloc_repeat):
             timers = self._timers(job)
             with _running():
-                times += self._checked_times(timers, self._oracles(job), best if may_cut else math.inf)
+                times += self._checked_times(timers, self._oracles(job), best if self._may_cut else math.inf)
         return times
 
     def compare(self, jobs: Sequence[Job], seconds: float) -> list[Times]:
@@ -100,11 +101,10 @@ class Rig:
         first = statistics.fmean(timer.seconds(1) for timer in timers)
         for timer, oracle in zip(timers, oracles, strict=True):
             oracle.check(timer.outputs())
-        # A GPU's driver may compile during the first run.
-        if isinstance(self._hardware, Cpu) and first > 2 * best + _FIRST_RUN_EXTRA_SECS:
+        if self._may_cut and (first > 2 * best + _FIRST_RUN_EXTRA_SECS or first > _ONE_RUN_SECS):
             return (first,)
         watch = Stopwatch(timers, self._config)
-        watch.warm(first if isinstance(self._hardware, Cpu) else 0.0)
+        watch.warm(first)
         return watch.times(best)
 
     def _oracles(self, job: Job) -> list[Oracle]:

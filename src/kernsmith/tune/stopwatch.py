@@ -22,7 +22,7 @@ _SURE_SECS = 0.002
 _LONG_RUN_SECS = 0.004
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 7
 _HOPELESS, _UNLIKELY = 1.6, 1.15  # A candidate's time over the best, at which one sample is enough, or two.
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 41
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 41
 
 
 class Stopwatch:
