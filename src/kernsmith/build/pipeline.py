@@ -45,7 +45,7 @@ def _compiled(text: str, hardware: Hardware, assembly: bool = False) -> bytes:
 def _launch(symbol: str, kernel: Kernel) -> Launch:
     threads = greatest(kernel.thread.extent) if kernel.thread else 1
     shape = kernel.item.extent, threads, kernel.shared_bytes, kernel.cluster
-    return Launch(symbol, kernel.parameters, kernel.sizes, *shape, kernel.tensor_maps)
+    return Launch(symbol, kernel.parameters, kernel.sizes, *shape, kernel.tensor_maps, kernel.overlapped)
 
 
 def source(program: Program, target: Target) -> str:

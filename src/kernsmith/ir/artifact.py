@@ -43,6 +43,7 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1
     tensor_maps: tuple[TensorMap, ...] = ()
+    overlapped: bool = False  # It may start before the launch before it ends, and waits for that by itself.
 
 
 @dataclass(frozen=True, eq=False)

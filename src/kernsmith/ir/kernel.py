@@ -123,3 +123,5 @@ class Kernel:
     cluster: int = 1  # Consecutive items that share a cluster.
     counters: tuple[Var, ...] = ()  # Variables that start at zero and change by `Assign`.
     tensor_maps: tuple[TensorMap, ...] = ()
+    overlapped: bool = False  # It waits for the kernel before it by itself.
+    rough: bool = False  # It multiplies half types, beside whose rounding a quick `exp` is exact enough.

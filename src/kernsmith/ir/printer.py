@@ -139,11 +139,13 @@ class Printer:
             case Loop(var, body, binding):
                 marks = [binding.value] * (binding is not Binding.SERIAL)
                 marks += ["in order"] * tree.ordered + ["peeled"] * tree.peeled
+                marks += [f"in {tree.stages} stages"] * (tree.stages > 1) + ["specialised"] * tree.specialised
                 marks += [f"prefetching {self.name(tensor)} for {outer}" for tensor, outer in tree.prefetched]
                 yield f"for {self._ranges([var])}{''.join(f' {mark}' for mark in marks)}:"
                 yield from _indented(line for child in body for line in self._tree(child))
             case Leaf(_, targets, indices, values, guard, reducer, _, initial):
                 start = f" from {self._exprs(initial)}" if initial else ""
+                start += f" by {tree.atom}" if tree.atom else ""
                 element = self._element(targets, indices)
                 yield f"{element} {self._assignment(reducer)} {self._exprs(values)}{start}{self._condition(guard)}"
 

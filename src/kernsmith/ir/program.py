@@ -47,6 +47,7 @@ class Leaf:
     reducer: Reducer | None = None
     reduced: frozenset[Var] = frozenset()
     initial: tuple[Expr, ...] = ()
+    atom: str | None = None  # The instruction that does the work of its innermost loops.
 
     @cached_property
     def reads(self) -> list[Read]:
@@ -106,6 +107,8 @@ class Loop:
     ordered: bool = False  # An iteration depends on the ones before it: a recurrence, or a scatter with duplicates.
     peeled: bool = False  # Iterations at a border get code of their own, and the others lose their guards.
     prefetched: tuple[tuple[Tensor, str], ...] = ()  # Tensors to fetch ahead, each for the next turn of an outer loop.
+    stages: int = 1  # Copies into shared memory run ahead through a ring of this many buffers.
+    specialised: bool = False  # A warp of their own issues the bulk copies inside.
 
     @property
     def name(self) -> str:

@@ -36,11 +36,17 @@ class BoundStep:
             form.gridDimY = form.gridDimZ = form.blockDimY = form.blockDimZ = 1
             form.blockDimX, form.sharedMemBytes = launch.threads, launch.shared_bytes
         self._node.func, self._node.kernelParams = function, address_of(self._pointers)
+        attributes = []
+        if launch.overlapped:
+            attributes.append(early := driver.CUlaunchAttribute())
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
         if launch.cluster > 1:
             cluster = driver.CUlaunchAttribute()
             cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-            self._config.attrs, self._config.numAttrs = [cluster], 1
+            attributes.append(cluster)
+        self._config.attrs, self._config.numAttrs = attributes, len(attributes)
 
     def bind(self, sizing: Sizing, number: int, addresses: Sequence[int]) -> bool:
         """Take these arguments, as step `number` of the plan. Returns whether any is new."""

@@ -9,6 +9,7 @@ from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.program import Program
 from kernsmith.ir.stage import Stage
 from kernsmith.schedule.initial import nests
+from kernsmith.schedule.split_precision import split_precision
 from kernsmith.schedule.tree import Names, find_leaf, own_nest, replaced
 from kernsmith.schedule.winograd import winograd
 
@@ -16,6 +17,7 @@ from kernsmith.schedule.winograd import winograd
 RULES: dict[str, Callable[[Stage], list[Stage] | None]] = {
     "winograd2": partial(winograd, tile=2),
     "winograd4": partial(winograd, tile=4),
+    "split_precision": split_precision,
 }
 
 

@@ -12,7 +12,7 @@ from kernsmith.ir.graph import Graph, Task
 from kernsmith.ir.index import Var
 from kernsmith.ir.program import Leaf, Program
 from kernsmith.ir.trace import Call, Decision, Plain, Trace, plain
-from kernsmith.schedule import loops, memory, placement, rewrite, streaming
+from kernsmith.schedule import hardware, loops, memory, placement, rewrite, streaming
 from kernsmith.schedule.initial import unscheduled
 from kernsmith.schedule.tree import find_leaf, find_loop
 from kernsmith.targets import Target
@@ -29,6 +29,7 @@ PRIMITIVES: dict[str, Callable[..., Program]] = {
             *(placement.inline, placement.compute_at, placement.consume_at),
             *(memory.stage_in, memory.stage_out, memory.set_layout, memory.factor_reduction),
             *(streaming.stream_reduction, rewrite.rewrite),
+            *(hardware.stage_factor, hardware.use_atom, hardware.pipeline, hardware.specialise_warps),
         ],
     )
 }
@@ -160,14 +161,27 @@ class Schedule:
     def set_layout(self, stage: str, order: Sequence[int], padding: int = 0, swizzle: int = 0) -> None:
         self._apply(memory.set_layout, stage, order, padding, swizzle)
 
-    def stream_reduction(self, stage: str, size: int) -> str:
+    def stream_reduction(self, stage: str, size: int, narrow: bool = False) -> str:
         """Returns the loop over blocks of terms."""
-        created = self._apply(streaming.stream_reduction, stage, size)
+        created = self._apply(streaming.stream_reduction, stage, size, narrow)
         return next(name for name in created if getattr(self.program.places[name][0], "ordered", False))
 
     def rewrite(self, stage: str, rule: str) -> list[str]:
         """Returns the new stages. The one that defines the original tensor keeps its name."""
         return [name for name in self._apply(rewrite.rewrite, stage, rule) if name in self.stages]
+
+    def stage_factor(self, stage: str, position: int, at: str, by: Sequence[str], panel: int = 0) -> str:
+        """Returns the stage that fills the buffer."""
+        return self._apply(hardware.stage_factor, stage, position, at, by, panel)[-1]
+
+    def use_atom(self, stage: str, atom: str) -> None:
+        self._apply(hardware.use_atom, stage, atom)
+
+    def pipeline(self, loop: str, stages: int) -> None:
+        self._apply(hardware.pipeline, loop, stages)
+
+    def specialise_warps(self, loop: str) -> None:
+        self._apply(hardware.specialise_warps, loop)
 
     def __repr__(self) -> str:
         return repr(self.program)

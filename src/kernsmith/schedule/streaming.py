@@ -32,10 +32,11 @@ class _Sum:
     scales: tuple[tuple[Op, Expr], ...]  # To multiply or divide by.
 
 
-def stream_reduction(program: Program, stage: str, size: int) -> Program:
+def stream_reduction(program: Program, stage: str, size: int, narrow: bool = False) -> Program:
     """Compute a maximum, and the sums of `exp(x - maximum)` that follow it, in one pass over blocks of `size` terms.
 
     Whenever the maximum rises, the sums so far are scaled down. Blocks whose terms are all masked are skipped.
+    With `narrow`, an exponential that multiplies a half type is rounded to it, as tensor cores need.
     """
     peak, path = find_leaf(program, stage)
     if peak.reducer is None or peak.reducer.op is not Op.MAX or len(peak.reduced) != 1:
@@ -92,7 +93,8 @@ def stream_reduction(program: Program, stage: str, size: int) -> Program:
         leaf, (result,) = found.leaf, found.leaf.targets
         total = Tensor(f"{result.name}_sum", result.shape, result.dtype, result.memory)
         running = replace(leaf, name=total.name, targets=(total,))
-        share = cast(Read(weight, widened(found.row, offset.index)), total.dtype)
+        share: Expr = Read(weight, widened(found.row, offset.index))
+        share = cast(cast(share, found.weights[0].dtype) if narrow and found.weights else share, total.dtype)
         value = _folded(share, [(Op.MUL, substituted(factor, {found.term: position})) for factor in found.weights])
         scaled = apply(Op.MUL, Read(total, leaf.indices), cast(Read(scale, found.row), total.dtype))
         starts += restart(running, found.axes)

@@ -74,6 +74,8 @@ CUDA = Dialect(
         "to_halves": _since_sm80(
             "uint to_halves", "cvt.rn.f16x2.f32 %0, %2, %1;", "to_half(a) | (uint)to_half(b) << 16"
         ),
+        "rough_exp": "float rough_exp(float a) {\n"
+        '  float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a * 1.44269504f)); return r;\n}',
         "in_block": "void* in_block(void* own, int rank) {\n"
         '  void* r; asm("mapa.u64 %0, %1, %2;" : "=l"(r) : "l"(own), "r"(rank)); return r;\n}',
     },

@@ -36,7 +36,7 @@ def _flattened(body: Sequence[Statement]) -> Iterator[Statement]:
 class _Function:
     def __init__(self, kernel: Kernel, dialect: Dialect) -> None:
         self._kernel, self._dialect = kernel, dialect
-        self._writer = Writer(dialect)
+        self._writer = Writer(dialect, kernel.rough)
         self._values = Values(self._writer)
         self._indices, self._buffers = self._values.indices, self._values.buffers
 
@@ -45,7 +45,10 @@ class _Function:
         assert kernel.thread is not None
         written = {tensor for s in _flattened(kernel.body) if isinstance(s, Store) for tensor in s.buffers}
         parameters = [
-            f"{'' if tensor in written else 'const '}{self._pointer(tensor)} {dialect.restrict} {self._name(tensor, 'g')}"
+            f"{self._pointer(tensor)} {dialect.restrict} {self._name(tensor, 'g')}"
+            if tensor in written
+            # The compiler is free to load what is read-only and restricted early, ahead of the wait for it.
+            else f"const {self._pointer(tensor)} {dialect.restrict * (not kernel.overlapped)} {self._name(tensor, 'g')}"
             for tensor in kernel.parameters
         ]
         parameters += [f"{dialect.long} size{n}" for n in range(len(kernel.sizes))]
@@ -97,8 +100,6 @@ class _Function:
                     self._loop(statement)
                 case Let(var, index, inner):
                     self._declare(var, indices.index(index))
-                    if self._kernel.cluster > 1 and index == self._kernel.item.index % self._kernel.cluster:
-                        self._buffers.rank = var.index
                     self._statements(inner)
                 case If(guard, inner, otherwise):
                     with writer.block(f"if ({indices.guard(guard)})"):
@@ -152,6 +153,8 @@ class _Function:
             return f'"l"(&map{operand.value})'
         assert isinstance(operand, Read)
         place = self._buffers.place(operand.tensor, operand.indices[0])
+        if role is Role.READ and operand.dtype is DType.FLOAT32:
+            return f'"r"(__float_as_uint({place}))'
         if role is not Role.ADDRESS:
             return f'"{CONSTRAINTS[role]}{"f" if operand.dtype is DType.FLOAT32 else "r"}"({place})'
         if operand.tensor.memory is Memory.GLOBAL:

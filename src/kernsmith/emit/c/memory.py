@@ -37,7 +37,6 @@ def run_length(tensor: Tensor, address: Index, lane: Var) -> int:
 class Buffers:
     def __init__(self, writer: Writer, indices: Indices) -> None:
         self.names: dict[Tensor, str] = {}
-        self.rank = ZERO  # This block's place in its cluster.
         self._writer = writer
         self._indices = indices
 
@@ -48,8 +47,8 @@ class Buffers:
             address //= WORD // tensor.dtype.bytes
         elif tensor.memory is Memory.CLUSTER:
             part = product(tensor.shape[1:])
-            if (owner := address // part) != self.rank:
-                name = f"(({self._writer.type(tensor.dtype, True)}*)in_block({name}, {self._indices.index(owner)}))"
+            type, owner = self._writer.type(tensor.dtype, in_memory=True), self._indices.index(address // part)
+            name = f"(({type}*)in_block({name}, {owner}))"
             address %= part
         return f"{name}[{self._swizzled(tensor, address) if tensor.swizzle else self._indices.index(address)}]"
 

@@ -31,8 +31,8 @@ def unsigned(dtype: DType) -> DType:
 
 
 class Writer:
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, dialect: Dialect, rough: bool) -> None:
+        self.dialect, self.rough = dialect, rough
         self.lines: list[str] = []
         self._depth = 0
         self._counts: Counter[str] = Counter()

@@ -29,14 +29,15 @@ _Accesses = frozenset[_Access]
 
 
 class Barriers:
-    """`bytes_of` places the tensors in shared memory. Accesses to the `ringed` ones are ordered by their pipelines."""
+    """`bytes_of` places the tensors in shared memory. Accesses to the `ringed` ones are ordered by their pipelines,
+    and other blocks of the cluster read the `exposed` ones."""
 
-    def __init__(self, team: Team, bytes_of: Mapping[Tensor, range], ringed: set[Tensor]) -> None:
-        self._team, self._bytes_of, self._ringed = team, bytes_of, ringed
+    def __init__(self, team: Team, bytes_of: Mapping[Tensor, range], ringed: set[Tensor], exposed: set[Tensor]) -> None:
+        self._team, self._bytes_of, self._ringed, self._exposed = team, bytes_of, ringed, exposed
         self._written: set[Tensor] = set()
 
     def placed(self, trees: Sequence[Tree]) -> tuple[Tree, ...]:
-        self._written = {tensor for leaf in leaves(*trees) for tensor in leaf.targets}
+        self._written = {tensor for leaf in leaves(*trees) for tensor in leaf.targets} | self._bytes_of.keys()
         body, _, pending = self._sequence(trees)
         # A block must outlive the reads of its shared memory.
         return (*body, barrier(Memory.CLUSTER)) if any(map(self._is_remote, pending)) else body
@@ -81,7 +82,8 @@ class Barriers:
         return frozenset(access for access in touched if SCOPES.index(self._reach(access.tensor)) > strength)
 
     def _reach(self, tensor: Tensor) -> Memory:
-        return Memory.CLUSTER if tensor.memory is Memory.GLOBAL and self._team.rank.extent != 1 else tensor.memory
+        shared_by_blocks = tensor.memory is Memory.GLOBAL and self._team.rank.extent != 1
+        return Memory.CLUSTER if shared_by_blocks or tensor in self._exposed else tensor.memory
 
     def _needed(self, earlier: _Accesses, later: _Accesses) -> Memory | None:
         scopes = (self._scope(a, b) for a in earlier for b in later if (a.writes or b.writes) and self._clash(a, b))
@@ -93,7 +95,7 @@ class Barriers:
         return Memory.CLUSTER if self._is_remote(a) or self._is_remote(b) else Memory.SHARED
 
     def _is_remote(self, access: _Access) -> bool:
-        return access.tensor.memory is Memory.CLUSTER and access.indices[0].var is not self._team.rank
+        return access.tensor.memory is Memory.CLUSTER
 
     def _clash(self, a: _Access, b: _Access) -> bool:
         if a.tensor is b.tensor:

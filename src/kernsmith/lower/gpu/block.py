@@ -8,60 +8,157 @@ from dataclasses import replace
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.expr import Memory, Tensor, walk
+from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Var
-from kernsmith.ir.kernel import Kernel, Let
-from kernsmith.ir.program import Binding, Loop, Path, Tree, leaves
+from kernsmith.ir.kernel import Barrier, If, Instruction, Kernel, Let, Statement
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend, leaves, mapped
 from kernsmith.ir.size import greatest, product
+from kernsmith.lower.gpu.atoms import with_instructions
 from kernsmith.lower.gpu.barriers import Barriers
+from kernsmith.lower.gpu.boxes import BulkCopy
+from kernsmith.lower.gpu.effects import Issue, ordering
 from kernsmith.lower.gpu.exchange import Team
 from kernsmith.lower.gpu.ownership import across_cluster, in_registers
+from kernsmith.lower.gpu.pipelines import pipelined
+from kernsmith.lower.gpu.producers import Roles, specialised
 from kernsmith.lower.gpu.statements import GpuStatements
 from kernsmith.lower.gpu.workers import distributed, privatised, width
 from kernsmith.lower.reductions import explicit
 from kernsmith.lower.statements import Context
 from kernsmith.lower.storage import lifetimes, shared_offsets
+from kernsmith.targets.atoms import ATOMS, Product
 from kernsmith.targets.hardware import Gpu
 
 MAX_REGISTER_BYTES = 4096  # Of one thread. What does not fit the registers goes to slow memory of its own.
 VECTOR_BYTES = 16
-SWIZZLE_ALIGNMENT = 1024  # The pattern of the widest swizzle repeats after this many bytes.
+ATOM_ALIGNMENT = 1024  # The pattern of the widest swizzle repeats after this many bytes.
 
 
 def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu) -> Kernel:
     """The kernel whose body is the trees, with the counters of the grid still to be set and no sizes."""
     threads, cluster = width(trees, Binding.THREAD), width(trees, Binding.CLUSTER)
     _require(name, "blocks in a cluster", cluster, gpu.max_cluster)
-    _require(name, "threads in a block", threads, gpu.max_threads)
     if not gpu.float64 and any(node.dtype is DType.FLOAT64 for x in leaves(*trees) for node in walk(*x.values)):
         raise ScheduleError(f"{name} computes in float64, which {gpu.name} lacks: convert the model to float32")
     # Only CUDA's language has shuffles.
     team = Team(Var("thread", threads), Var("rank", cluster), gpu.warp if gpu.architecture else 1)
+    roles, views = _roles(trees, grid, team, gpu)
+    thread = Var("thread", threads + team.warp) if roles.producer else team.thread
+    _require(name, "threads in a block", greatest(thread.extent), gpu.max_threads)
 
-    trees = distributed(privatised(trees), team)
-    trees = [part for tree in trees for part in explicit(tree)]
-    trees = across_cluster(in_registers(trees, {team.thread, team.rank}), team.rank)
-
-    lives = lifetimes(trees)
+    lives = lifetimes([*roles.setup, *roles.producer, *roles.consumers])
+    # The producer runs ahead, and a barrier's memory may be put to no other use.
+    end = max((life.stop for life in lives.values()), default=0)
+    for tensor in roles.rings if roles.producer else ():
+        lives[tensor] = range(lives[tensor].stop if tensor.dtype is not DType.UINT64 else end)
+    for view, part in views.items():
+        spans = [lives[tensor] for tensor in (view, part) if tensor in lives]
+        lives[part] = range(min(span.start for span in spans), end)
     registers = tuple(tensor for tensor in lives if tensor.memory is Memory.REGISTER)
     _require(name, "bytes of registers in a thread", sum(map(_bytes, registers)), MAX_REGISTER_BYTES)
-    bytes_of, shared_bytes = _shared_memory(lives)
+    aligned = roles.producer or any(tensor.swizzle for tensor in lives)
+    offsets, shared_bytes = shared_offsets(lives, ATOM_ALIGNMENT if aligned else VECTOR_BYTES)
+    bytes_of = {tensor: range(offset, offset + _bytes(tensor)) for tensor, offset in offsets}
+    bytes_of |= {view: bytes_of[part] for view, part in views.items()}
     _require(name, "bytes of shared memory", shared_bytes, gpu.max_shared_bytes)
-    trees = Barriers(team, bytes_of, set()).placed(trees)
+    consumers = _fenced(Barriers(team, bytes_of, roles.rings, {*views.values()}).placed(roles.consumers), roles)
 
-    whole = Loop(Var(name, 1), tuple(trees))
-    body = GpuStatements(team).body(whole, Context((*grid, whole)))
+    def statements(trees: Sequence[Tree]) -> tuple[Statement, ...]:
+        whole = Loop(Var(name, 1), tuple(trees))
+        return GpuStatements(team).body(whole, Context((*grid, whole)))
+
+    # A kernel may start while the one before it ends. It touches global memory only once that one is done.
+    overlapped = gpu.architecture >= 90
+    entry = (Instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;"),) if overlapped else ()
+    if not roles.producer:
+        body = (*entry, *statements(consumers))
+    else:
+        producing = Guard.of([thread.index - threads, threads - thread.index])
+        body = (
+            If(producing, statements(roles.setup)),
+            Barrier(Memory.SHARED),
+            *entry,
+            If(
+                Guard.of([threads - 1 - thread.index]),
+                (Let(team.thread, thread.index, statements(_among_consumers(consumers, threads))),),
+                (If(producing, statements(roles.producer)),),
+            ),
+        )
+    copies = [leaf for leaf in leaves(*roles.producer) if isinstance(leaf, BulkCopy)]
+    parameters = [tensor for tensor in lives if tensor.memory is Memory.GLOBAL]
+    parameters = list(dict.fromkeys([*parameters, *(copy.source for copy in copies)]))
     item = Var("item", product(loop.var.extent for loop in grid) * cluster)
     return Kernel(
-        parameters=tuple(tensor for tensor in lives if tensor.memory is Memory.GLOBAL),
+        parameters=tuple(parameters),
         sizes=(),
         item=item,
         body=(Let(team.rank, item.index % cluster, body),) if cluster > 1 else body,
         registers=registers,
         shared=tuple((tensor, place.start) for tensor, place in bytes_of.items()),
         shared_bytes=shared_bytes,
-        thread=team.thread,
+        thread=thread,
         cluster=cluster,
+        counters=tuple(roles.counters),
+        tensor_maps=tuple(replace(copy.tensor_map, buffer=parameters.index(copy.source)) for copy in copies),
+        overlapped=overlapped,
+        rough=any(isinstance(atom := ATOMS.get(x.atom or ""), Product) and atom.dtype.is_half for x in leaves(*trees)),
     )
+
+
+def _roles(trees: Sequence[Tree], grid: Path, team: Team, gpu: Gpu) -> tuple[Roles, dict[Tensor, Tensor]]:
+    """The trees as each thread runs them, but for the barriers between stages; and the views of other blocks."""
+    written = {tensor for leaf in leaves(*trees) for tensor in leaf.targets}
+    trees = with_instructions(privatised(trees), gpu)
+    for leaf, path in descend(trees, grid):
+        if isinstance(leaf, BulkCopy) and (leaf.source in written or not any(loop.specialised for loop in path)):
+            raise ScheduleError(
+                f"the bulk copy {leaf.name} needs specialise_warps, and a tensor made before its kernel"
+            )
+    trees = [part for tree in distributed(trees, team) for part in explicit(tree)]
+    trees, views = across_cluster(in_registers(trees, {team.thread, team.rank}), team.rank)
+    roles = specialised(trees, team)
+    roles.consumers, rings = pipelined(roles.consumers)
+    roles.rings |= rings
+    return roles, views
+
+
+def _barrier_scope(leaf: Leaf) -> Memory | None:
+    return leaf.effect.scope if isinstance(leaf, Issue) and isinstance(leaf.effect, Barrier) else None
+
+
+def _fenced(trees: Sequence[Tree], roles: Roles) -> Sequence[Tree]:
+    """Asynchronous products see what threads wrote to shared memory only after a fence in those threads."""
+    copied = {leaf.targets[0] for leaf in leaves(*roles.producer) if isinstance(leaf, BulkCopy)}
+    products = [leaf for leaf in leaves(*trees) if isinstance(leaf, Issue) and leaf.asynchronous]
+    if all(r.tensor in copied or r.tensor.memory is Memory.REGISTER for leaf in products for r in leaf.reads):
+        return trees
+
+    def fenced(body: Sequence[Tree]) -> tuple[Tree, ...]:
+        result: list[Tree] = []
+        for tree in body:
+            if isinstance(tree, Loop):
+                tree = replace(tree, body=fenced(tree.body))
+            elif _barrier_scope(tree):
+                result.append(ordering("fence.proxy.async.shared::cta;"))
+            result.append(tree)
+        return tuple(result)
+
+    return fenced(trees)
+
+
+def _among_consumers(trees: Sequence[Tree], threads: int) -> Sequence[Tree]:
+    """The trees with barriers that leave out the producer's warp. A cluster's barrier waits for that to end."""
+    clustered = False
+    for leaf, path in descend(trees):
+        if isinstance(leaf, Leaf):
+            repeated = any(loop.var.extent != 1 and loop.binding is Binding.SERIAL for loop in path)
+            clustered |= (scope := _barrier_scope(leaf)) is Memory.CLUSTER
+            if (scope is Memory.CLUSTER and repeated) or (clustered and leaf.name == "ring"):
+                raise ScheduleError("with specialised warps, a cluster can share results only after the last copy")
+    named = ordering(f"bar.sync 1, {threads};")
+    return [
+        mapped(x, lambda leaf: named if _barrier_scope(leaf) in (Memory.SHARED, Memory.GLOBAL) else leaf) for x in trees
+    ]
 
 
 def _require(name: str, what: str, needed: int, limit: int) -> None:
@@ -71,15 +168,3 @@ def _require(name: str, what: str, needed: int, limit: int) -> None:
 
 def _bytes(tensor: Tensor) -> int:
     return greatest(tensor.size) * tensor.dtype.bytes
-
-
-def _shared_memory(lives: dict[Tensor, range]) -> tuple[dict[Tensor, range], int]:
-    """The bytes that each tensor takes in one block's shared memory, and their total."""
-    parts = {
-        replace(tensor, shape=tensor.shape[tensor.memory is Memory.CLUSTER :], memory=Memory.SHARED): tensor
-        for tensor in lives
-        if tensor.memory in (Memory.SHARED, Memory.CLUSTER)
-    }
-    alignment = SWIZZLE_ALIGNMENT if any(tensor.swizzle for tensor in parts) else VECTOR_BYTES
-    offsets, total = shared_offsets({part: lives[tensor] for part, tensor in parts.items()}, alignment)
-    return {parts[part]: range(offset, offset + _bytes(part)) for part, offset in offsets}, total

@@ -22,6 +22,8 @@ class Issue(Leaf):
     effect: Effect
     together: bool = False  # All threads of the block must reach it at once.
     passive: bool = False  # It only orders other work, so an iteration that has none may skip it.
+    asynchronous: bool = False  # It reads shared memory as the copy engine does, not as threads do.
+    lagging: bool = False  # It waits for the products of the turn before, and leaves this turn's running.
 
 
 def instruction(
@@ -57,7 +59,10 @@ def relocated(trees: Sequence[Tree], moved: dict[Tensor, Tensor], place: Callabl
     """The trees with new tensors for some old ones. `place` gives each access to an old one its new indices."""
 
     def move(access: Read) -> Read:
-        return replace(place(access), tensor=moved[access.tensor]) if access.tensor in moved else access
+        if access.tensor not in moved:
+            return access
+        placed = place(access)
+        return replace(placed, tensor=moved[access.tensor]) if placed.tensor is access.tensor else placed
 
     rewriter = replacing_reads(move)
 

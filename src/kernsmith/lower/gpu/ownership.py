@@ -69,19 +69,28 @@ def in_registers(trees: Sequence[Tree], workers: set[Var]) -> tuple[Tree, ...]:
     return relocated(trees, moved, own_part)
 
 
-def across_cluster(trees: Sequence[Tree], rank: Var) -> tuple[Tree, ...]:
-    """The trees with each shared tensor that the blocks of a cluster write in parts laid out by block."""
-    axes: dict[Tensor, int] = {}
+def across_cluster(trees: Sequence[Tree], rank: Var) -> tuple[tuple[Tree, ...], dict[Tensor, Tensor]]:
+    """The trees with each shared tensor that the blocks of a cluster write in parts cut down to one block's part.
+
+    Reads of other blocks' parts go through views, which are returned with the part that each stands for.
+    """
+    views: dict[Tensor, Tensor] = {}
+    moves: dict[Tensor, tuple[int, Tensor, Tensor]] = {}
     for tensor, uses in _uses(trees, Memory.SHARED).items():
         written = [access for _, access, writes in uses if writes]
         if any(rank in access.variables for access in written):
-            found = [n for n in range(len(tensor.shape)) if all(a.indices[n].var is rank for a in written)]
-            if not found:
+            axis = next((n for n in range(len(tensor.shape)) if all(a.indices[n].var is rank for a in written)), None)
+            if axis is None:
                 raise ScheduleError(f"the blocks of a cluster can share {tensor.name} only along a whole axis")
-            axes[tensor] = found[0]
+            part = replace(tensor, shape=tensor.shape[:axis] + tensor.shape[axis + 1 :])
+            view = replace(tensor, shape=(tensor.shape[axis], *part.shape), memory=Memory.CLUSTER)
+            moves[tensor], views[view] = (axis, part, view), part
 
-    def first(items: tuple, axis: int) -> tuple:  # type: ignore[type-arg]
-        return (items[axis], *items[:axis], *items[axis + 1 :])
+    def placed(access: Read) -> Read:
+        axis, part, view = moves[access.tensor]
+        owner, rest = access.indices[axis], access.indices[:axis] + access.indices[axis + 1 :]
+        if owner.var is rank:
+            return replace(access, tensor=part, indices=rest)
+        return replace(access, tensor=view, indices=(owner, *rest))
 
-    moved = {t: replace(t, shape=first(t.shape, axis), memory=Memory.CLUSTER) for t, axis in axes.items()}
-    return relocated(trees, moved, lambda access: replace(access, indices=first(access.indices, axes[access.tensor])))
+    return relocated(trees, {tensor: part for tensor, (_, part, _) in moves.items()}, placed), views

@@ -1,4 +1,4 @@
-"""Statements for GPUs: control around a barrier stays the same for all threads, and the C compiler does the unrolling."""
+"""Statements for GPUs: control around a barrier is the same for all threads, and the C compiler unrolls."""
 
 from __future__ import annotations
 

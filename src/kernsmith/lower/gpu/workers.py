@@ -86,7 +86,7 @@ class _Distribution:
         values = {var: share.value for var, share in place.shares.items()}
         if isinstance(leaf, Issue):
             threaded = any(share.binding is Binding.THREAD for share in place.shares.values())
-            if leaf.together and threaded:
+            if leaf.together and threaded and not leaf.passive:
                 _require_all_threads(leaf, place)
             runs = self._runs(leaf, place) if threaded and not leaf.together else ALWAYS
             return replace(leaf, guard=leaf.guard & runs).substituted(values)

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 
 from kernsmith.schedule import Schedule
+from kernsmith.spaces.gpu.attention import attention
+from kernsmith.spaces.gpu.contraction import SKINNY, contraction
 from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.rows import recurrent, rows
-from kernsmith.spaces.groups import Recurrent, epilogue_of, groups
+from kernsmith.spaces.groups import Group, Recurrent, epilogue_of, groups
+from kernsmith.spaces.nest import Nest, size
 from kernsmith.targets.hardware import Gpu
 
 
@@ -15,8 +18,14 @@ def gpu_space(schedule: Schedule, gpu: Gpu) -> None:
             recurrent(schedule, gpu, group)
         elif not group.producers:
             _single(schedule, gpu, group.root, group.epilogue)
-        elif not rows(schedule, gpu, group):
+        elif not (attention if _multiplies(schedule, group) else rows)(schedule, gpu, group):
             _one_by_one(schedule, gpu, [*group.producers, group.root, *group.epilogue])
+
+
+def _multiplies(schedule: Schedule, group: Group) -> bool:
+    """Whether a stage is a matrix product, whose operands a single row would use too little."""
+    sides = (sides for stage in (*group.producers, group.root) for sides in Nest.of(schedule, stage).sides())
+    return any(min(size(each.rows), size(each.columns)) > SKINNY for each in sides)
 
 
 def _one_by_one(schedule: Schedule, gpu: Gpu, stages: Sequence[str]) -> None:
@@ -30,4 +39,4 @@ def _one_by_one(schedule: Schedule, gpu: Gpu, stages: Sequence[str]) -> None:
 
 
 def _single(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
-    reduction(schedule, gpu, stage, epilogue)
+    (contraction if Nest.of(schedule, stage).sides() else reduction)(schedule, gpu, stage, epilogue)

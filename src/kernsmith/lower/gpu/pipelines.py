@@ -1,0 +1,121 @@
+"""Software pipelines, in which the threads that compute also fetch the tiles of later iterations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.errors import ScheduleError
+from kernsmith.ir.expr import Const, Memory, Read, Tensor, holds, select
+from kernsmith.ir.guard import Guard
+from kernsmith.ir.index import ZERO, Index, Var, flattened
+from kernsmith.ir.kernel import Role
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend, leaves, mapped, rewrapped
+from kernsmith.ir.size import greatest
+from kernsmith.lower.gpu.effects import Issue, accesses, barrier, instruction, ordering, relocated
+from kernsmith.targets.atoms import ATOMS
+
+VECTOR_SIZES = (4, 8, 16)
+
+
+def ringed(body: Sequence[Tree], tensors: Sequence[Tensor], stages: int, slot: Index) -> tuple[Tree, ...]:
+    """The trees with each of the tensors as one slot of a ring. A slot starts where its swizzle's pattern does."""
+    ends = {tensor: greatest(tensor.size) for tensor in tensors}
+    for leaf in leaves(*body):
+        # An atom may read rows past the last that matters.
+        for access in leaf.reads if isinstance(leaf, Issue) and leaf.together else ():
+            if access.tensor in ends:
+                last = greatest(flattened(access.indices, access.tensor.shape).bounds[1])
+                ends[access.tensor] = max(ends[access.tensor], last + 1)
+    units = {tensor: max(8 * tensor.swizzle, 128) // tensor.dtype.bytes for tensor in tensors}
+    moved = {t: replace(t, shape=(stages, -(-ends[t] // units[t]) * units[t])) for t in tensors}
+    return relocated(body, moved, lambda r: replace(r, indices=(slot, flattened(r.indices, r.tensor.shape))))
+
+
+def pipelined(trees: Sequence[Tree]) -> tuple[tuple[Tree, ...], set[Tensor]]:
+    """The trees with their pipelines written out, and the rings whose accesses those order."""
+    everything = leaves(*trees)
+    written = {tensor for leaf in everything for tensor in leaf.targets}
+    rings: set[Tensor] = set()
+
+    def fetches(tree: Tree, loop: Loop) -> bool:
+        leaf, *others = leaves(tree)
+        if others or isinstance(leaf, Issue) or leaf.targets[0].memory is not Memory.SHARED or leaf.targets[1:]:
+            return False
+        users = [user for user in everything if any(r.tensor in leaf.targets for r, _ in accesses(user))]
+        private = set(users) <= set(leaves(loop)) and sum(user.targets == leaf.targets for user in users) == 1
+        return private and written.isdisjoint(access.tensor for access in leaf.reads)
+
+    def rebuilt(tree: Tree) -> Tree:
+        if isinstance(tree, Leaf):
+            return tree
+        copies = [child for child in tree.body if fetches(child, tree)] if tree.stages > 1 else []
+        if not copies:
+            return replace(tree, body=tuple(map(rebuilt, tree.body)))
+        rest = [rebuilt(child) for child in tree.body if child not in copies]
+        body = ringed(
+            [*copies, *rest], [leaves(c)[0].targets[0] for c in copies], tree.stages, tree.var.index % tree.stages
+        )
+        rings.update(leaves(copy)[0].targets[0] for copy in body[: len(copies)])
+        return _skewed(tree, body[: len(copies)], body[len(copies) :])
+
+    return tuple(map(rebuilt, trees)), rings
+
+
+def _skewed(loop: Loop, copies: Sequence[Tree], rest: Sequence[Tree]) -> Loop:
+    """A longer loop, each turn of which fetches for one iteration and computes an earlier one."""
+    lead = loop.stages - 1
+    turn = Var(loop.name, loop.var.extent + lead)
+
+    def at(trees: Sequence[Tree], iteration: Index) -> list[Tree]:
+        inside = Guard.inside([iteration], [loop.var.extent])
+
+        def shifted(leaf: Leaf) -> Leaf:
+            leaf = leaf.substituted({loop.var: iteration})
+            return replace(leaf, guard=leaf.guard & inside)
+
+        return [mapped(tree, shifted) for tree in trees]
+
+    early: list[Tree] = []
+    late: list[Tree] = []
+    for leaf, path in descend(copies):
+        if isinstance(leaf, Leaf) and leaf.atom is not None:
+            early += _asynchronous(leaf, path)
+        elif isinstance(leaf, Leaf):
+            load, store = _through_registers(leaf, path)
+            early, late = early + [load], late + [store]
+    start: list[Tree] = [barrier(Memory.SHARED), *at(early, turn.index)]
+    if len(late) < len(copies):
+        # Groups are counted, so every turn must close one.
+        commit = replace(ordering("cp.async.commit_group;"), passive=False)
+        start = [ordering(f"cp.async.wait_group {lead - 1};"), *start, commit]
+    return Loop(turn, (*start, *at(rest, turn.index - lead), *at(late, turn.index)))
+
+
+def _through_registers(leaf: Leaf, path: Path) -> tuple[Tree, Tree]:
+    """A copy as a load, and a store that can wait until the load is long done."""
+    if any(loop.binding is Binding.SERIAL and loop.var.extent != 1 for loop in path):
+        raise ScheduleError(f"{leaf.name} is fetched ahead into registers, so its loops must be unrolled or threads")
+    held = Tensor(f"{leaf.name}_held", tuple(loop.var.extent for loop in path), leaf.targets[0].dtype, Memory.REGISTER)
+    slot = tuple(loop.var.index for loop in path)
+    load, store = replace(leaf, targets=(held,), indices=slot), replace(leaf, values=(Read(held, slot),))
+    return rewrapped(path, load)[0], rewrapped(path, store)[0]
+
+
+def _asynchronous(leaf: Leaf, path: Path) -> Sequence[Tree]:
+    (access,), (target,) = leaf.reads, leaf.targets
+    lane = path[-1].var if path and path[-1].binding is Binding.VECTOR else Var("lane", 1)
+    lanes, first = greatest(lane.extent), {lane: ZERO}
+    ends = Read(target, leaf.indices), Read(access.tensor, access.indices)
+    addresses = [flattened(end.indices, end.tensor.shape) for end in ends]
+    whole = all(a == a.substituted(first) + lane.index and a.substituted(first) % lanes == ZERO for a in addresses)
+    size = lanes * target.dtype.bytes
+    if not whole or size not in VECTOR_SIZES or lane in leaf.guard.variables | access.guard.variables:
+        raise ScheduleError(f"{leaf.atom} needs {leaf.name} in aligned, unmasked vectors of 4, 8 or 16 bytes")
+    # Of a source whose guard fails no byte is read.
+    read = select(holds(access.guard), Const(size, DType.INT32), Const(0, DType.INT32))
+    text = ATOMS[str(leaf.atom)].text.format(cache="cg" if size == max(VECTOR_SIZES) else "ca", bytes=size)
+    operands = [*((Role.ADDRESS, end) for end in ends), (Role.INTEGER, read)]
+    issue = instruction(leaf.name, text, operands, [target], leaf.guard).substituted(first)
+    return rewrapped([loop for loop in path if loop.var is not lane], issue)

@@ -1,0 +1,103 @@
+"""How a product's operands reach shared memory: as boxes for the copy engine, or by the threads themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernsmith.ir.expr import Expr, Read, factors, reads
+from kernsmith.ir.guard import Guard
+from kernsmith.ir.index import ZERO, Var, flattened
+from kernsmith.ir.size import divide, greatest
+from kernsmith.schedule import Schedule
+from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, bind_all, dealt, fused
+from kernsmith.spaces.nest import Nest, names, stride
+from kernsmith.targets.atoms import ATOMS, operand_of
+from kernsmith.targets.hardware import Gpu
+
+MAX_BOX_AXES = 5
+SWIZZLES = (128, 64, 32)
+
+
+def operands(schedule: Schedule, stage: str) -> list[Expr]:
+    """A product's factors, in their own types."""
+    return [operand_of(factor)[0] for factor in factors(schedule.stage(stage).values[0])]
+
+
+def has_atom(gpu: Gpu, atom: str) -> bool:
+    return gpu.architecture in ATOMS[atom].architectures
+
+
+def axis_of(value: Expr, var: Var) -> int | None:
+    """The one axis of a plain read along which a loop moves, in short and even steps."""
+    if not isinstance(value, Read) or value.children or value.fill != 0:
+        return None
+    axes = [n for n, index in enumerate(value.indices) if var in index.variables]
+    return axes[0] if len(axes) == 1 and value.indices[axes[0]].stride(var) in (1, 2) else None
+
+
+def is_box(value: Expr, loops: Sequence[Var]) -> bool:
+    """Whether a tile along these loops is a box of a tensor, with zeros only outside the tensor."""
+    axes = [axis_of(value, var) for var in loops]
+    if not isinstance(value, Read) or None in axes or len(set(axes)) < len(axes):
+        return False
+    shape = value.tensor.shape
+    small = sum(extent != 1 for extent in shape) <= MAX_BOX_AXES and all(greatest(extent) < 2**31 for extent in shape)
+    return small and value.guard.given(Guard.inside(value.indices, shape)).always
+
+
+def runs_along(value: Expr, var: Var) -> bool:
+    """Whether a loop runs along the rows of a tensor, from places that suit the widest accesses."""
+    if not isinstance(value, Read) or axis_of(value, var) != len(value.indices) - 1:
+        return False
+    unit, index = VECTOR_BYTES // value.dtype.bytes, value.indices[-1]
+    return divide(value.tensor.shape[-1], unit)[1] == 0 and (index - var.index) % unit == ZERO
+
+
+def staged(schedule: Schedule, stage: str, position: int, at: str, by: Sequence[str]) -> str:
+    """Stage a factor for tensor cores: in swizzled panels along the last loop."""
+    size, length = operands(schedule, stage)[position].dtype.bytes, greatest(schedule.counter(by[-1]).extent)
+    swizzle = next(row for row in SWIZZLES if length * size % row == 0)
+    copy = schedule.stage_factor(stage, position, at, by, swizzle // size)
+    schedule.set_layout(copy, list(range(len(by) + 1)), swizzle=swizzle)
+    return copy
+
+
+def by_box(schedule: Schedule, copy: str, at: str, shape: Sequence[int] = ()) -> None:
+    """Leave a panel to the copy engine. Its rows may stand for a patch of several axes, with this `shape`."""
+    *panels, rows, _ = (loop.name for loop in Nest.of(schedule, copy, at).loops)
+    bind_all(schedule, "unrolled", panels)
+    if len(shape) > 1:
+        schedule.split(rows, *shape[1:])
+    schedule.use_atom(copy, "tma")
+
+
+def by_threads(schedule: Schedule, gpu: Gpu, copy: str, at: str, threads: int) -> None:
+    """Share a copy among a block's threads, with neighbours on neighbouring elements of the source."""
+    nest = Nest.of(schedule, copy, at)
+    leaf, loops = nest.leaf, [var for var in nest.spatial if var.extent != 1]
+    source = max(reads(*leaf.values), key=nest.footprint)
+    last = min(reversed(loops), key=lambda var: stride(source.tensor, source.indices, var) or 1 << 50)
+    order = [*(var for var in nest.spatial if var is not last), last]
+    schedule.reorder(*names(order))
+    size = leaf.targets[0].dtype.bytes
+    widths = [n for n in (16, 8, 4, 2, 1) if n * size <= VECTOR_BYTES and greatest(last.extent) % n == 0]
+    widths = [n for n in widths if n == 1 or n * threads <= nest.points or n * size <= 4]
+    guards = (leaf.guard, source.guard)
+    width = next(n for n in widths if n == 1 or _is_aligned(source, guards, last, n))
+    asynchronous = leaf.values == (source,) and source.fill == 0 and not source.children and width * size >= 4
+    asynchronous &= width == 1 or _is_aligned(Read(leaf.targets[0], leaf.indices), (), last, width)
+    if width * size < 4 and nest.output_stride(last) == 1:
+        width = next(n for n in widths if n * size <= (4 if leaf.values == (source,) else VECTOR_BYTES))
+    turn, _, _ = dealt(schedule, fused(schedule, order), threads, width)
+    schedule.bind(turn, "unrolled")
+    if asynchronous and has_atom(gpu, "cp.async"):
+        schedule.use_atom(copy, "cp.async")
+
+
+def _is_aligned(access: Read, guards: Sequence[Guard], var: Var, width: int) -> bool:
+    """Whether each run of `width` steps of a loop is one aligned vector, masked as a whole."""
+    run, lane = Var("run", greatest(var.extent) // width), Var("lane", width)
+    parts = {var: run.index * width + lane.index}
+    address = flattened(access.indices, access.tensor.shape).substituted(parts)
+    whole = all(lane not in guard.substituted(parts).variables for guard in guards)
+    return whole and address.stride(lane) == 1 and (address - lane.index) % width == ZERO

@@ -1,0 +1,147 @@
+"""The units that can multiply matrices, and a model of how long each takes with a given tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import factors
+from kernsmith.ir.program import Leaf
+from kernsmith.targets.atoms import ATOMS, operand_of
+from kernsmith.targets.hardware import Gpu
+
+WARP = 32
+WARPGROUP = 128
+# In cycles of one processor, fitted to an H100.
+SECOND_KERNEL = 3500
+CLUSTER_EXCHANGE = 1200
+BYTES_A_CYCLE = 56  # That one processor can take from the second-level cache, when few others do.
+CROWDED_BYTES_A_CYCLE = 30
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Plain multiply-adds, or a family of atoms. With `split`, a float32 product is three of theirs."""
+
+    family: str
+    dtype: DType
+    split: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.family + " split" * self.split
+
+    def atom(self, gpu: Gpu, columns: int = 0) -> str:
+        if self.family == "wgmma":
+            return f"wgmma.n{columns}.{self.dtype}"
+        return f"mma.{'turing.' * (gpu.architecture < 80)}{self.dtype}"
+
+    @property
+    def terms(self) -> int:
+        """The terms that one instruction takes."""
+        return 4 if self.family == "fma" else 32 // self.dtype.bytes
+
+    @property
+    def granules(self) -> tuple[int, int]:
+        """A tile's rows and columns are multiples of these."""
+        return {"fma": (8, 8), "mma": (16, 8), "wgmma": (64, 16 if self.dtype is DType.INT8 else 8)}[self.family]
+
+    def shapes(self) -> Iterator[tuple[int, int]]:
+        """The largest rows and columns of each tile whose sums fit the registers."""
+        rows, columns, most = {
+            "fma": ((16, 32, 64, 128), (16, 32, 64, 128), 128 * 128),
+            "mma": ((16, 32, 64, 128, 256), (8, 16, 32, 64, 128), 256 * 128),
+            "wgmma": ((64, 128, 256), (8, 16, 32, 48, 64, 96, 128, 192, 256), 256 * 128),
+        }[self.family]
+        yield from ((m, n) for m in rows for n in columns if m * n * (1 + self.split) <= most)
+
+    def step_cycles(self, gpu: Gpu, rows: int, columns: int) -> float:
+        """Cycles for one term of a tile, on a processor that has nothing else to do."""
+        if self.family == "fma":
+            down, across = thread_tile(gpu, rows, columns)
+            threads = rows * columns // (down * across)
+            return rows * columns / 128 * (1.1 + 2 * (down + across) / (down * across)) * max(1, 256 / threads) ** 0.5
+        passes = (3 if self.split else 1) / self.terms
+        if self.family == "wgmma":
+            return passes * rows / 64 * max(columns / 2, 16 + columns / 4)
+        down, across = warp_grid(rows, columns)
+        loads = (rows * across + columns * down) / 4
+        return (
+            passes
+            * max(rows * columns / 128 * (1.4 if gpu.architecture >= 90 else 2), loads)
+            * 4
+            / min(down * across, 4)
+        )
+
+
+def engines(gpu: Gpu, leaf: Leaf) -> list[Engine]:
+    """The engines that can do a sum of products on this GPU, fastest first."""
+    operands = [operand_of(factor) for factor in factors(leaf.values[0])]
+    dtypes = {dtype for _, dtype in operands}
+    widest = max((value.dtype for value, _ in operands), key=lambda dtype: dtype.bytes)
+    found: list[Engine] = []
+    if len(operands) == 2 and len(dtypes) == 1 and gpu.warp == WARP and gpu.max_threads >= 2 * WARPGROUP + WARP:
+        (dtype,) = dtypes
+        plain = [value for value, _ in operands] == leaf.reads and all(read.fill == 0 for read in leaf.reads)
+        if dtype is not None or (plain and widest is DType.FLOAT32):
+            found = [Engine(family, dtype or widest, dtype is None) for family in ("wgmma", "mma")]
+    usable = (
+        [x for x in found if gpu.architecture in ATOMS[x.atom(gpu, 64)].architectures]
+        if gpu.architecture >= 80 or dtypes == {DType.FLOAT16}
+        else []
+    )
+    # On most cards before Hopper, three products on tensor cores are no faster than one without.
+    return [*(x for x in usable if not x.split or gpu.architecture in (80, 90)), Engine("fma", widest)]
+
+
+def thread_tile(gpu: Gpu, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns of sums that each thread keeps, when threads multiply on their own."""
+    down = across = 2
+    while rows * columns // (down * across) > (min(256, gpu.max_threads) if down * across >= 16 else 64):
+        down, across = (2 * down, across) if down < across or across * 2 > columns else (down, 2 * across)
+    return down, across
+
+
+def warp_grid(rows: int, columns: int) -> tuple[int, int]:
+    """How many warps share a tile's rows and its columns: enough to fill a processor, each with a squarish part."""
+    down = across = 1
+    while down * across < (8 if rows * columns >= 128 * 128 else 4):
+        if rows // down % 32 == 0 and (rows // down >= columns // across or columns // across % 16):
+            down *= 2
+        elif columns // across % 16 == 0:
+            across *= 2
+        else:
+            break
+    return down, across
+
+
+@lru_cache(4096)
+def patch(extents: Sequence[int], most: int) -> tuple[int, tuple[int, ...]]:
+    """The fewest boxes of at most `most` points that cover these extents, and the smallest shape that does it."""
+    if not extents:
+        return 1, ()
+    *outer, last = extents
+    widths = {math.ceil(last / count) for count in range(math.ceil(last / most), last + 1)}
+    covers = ((w, *patch(tuple(outer), most // w)) for w in widths)
+    count, _, _, shape = min((math.ceil(last / w) * n, w * math.prod(rest), -w, (*rest, w)) for w, n, rest in covers)
+    return count, shape
+
+
+def cycles(gpu: Gpu, engine: Engine, tiles: int, shape: tuple[int, int], depth: int, split: int) -> float:
+    """About the time of a kernel with this many tiles, each shared by `split` blocks."""
+    rows, columns = shape
+    clustered = 1 < split <= gpu.max_cluster
+    # A cluster must find all its blocks room in one group of processors.
+    processors = gpu.processors * (0.97 if split == 2 else 0.91) if clustered else gpu.processors
+    load, terms = math.ceil(tiles * split / processors), math.ceil(depth / split)
+    crowd = min(tiles * split / gpu.processors, 1)
+    rate = BYTES_A_CYCLE + (CROWDED_BYTES_A_CYCLE - BYTES_A_CYCLE) * crowd
+    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate
+    compute = engine.step_cycles(gpu, rows, columns)
+    each = terms * (max(compute, fetch) + 0.2 * min(compute, fetch)) + rows * columns / 14 + 150
+    if split > 1:
+        each += rows * columns / 8
+    return load * each + (0 if split == 1 else CLUSTER_EXCHANGE if clustered else SECOND_KERNEL) + engine.split * 4000
