@@ -22,6 +22,13 @@ def test_a_model_of_fixed_size(name, most_calls, target):
     assert relative_error(ks.compile(module, target), onnxruntime.InferenceSession(path), model.inputs()) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["resnet50", "minilm"])
+def test_a_model_compiles_for_gpus_that_are_not_there(name):
+    module = ks.from_onnx(MODELS[name].onnx_path(), dims=MODELS[name].dims)
+    for gpu in ("nvidia/geforce-rtx-2060", "nvidia/geforce-rtx-3090-ti", "nvidia/nvidia-h100"):
+        assert all(kernel.code.startswith(b"\x7fELF") for kernel in ks.compile(module, gpu).kernels)
+
+
 def test_minilm_at_any_batch_and_length_after_saving(target, tmp_path):
     path = MODELS["minilm"].onnx_path()
     dims = {"batch_size": ks.dim("batch", max=8), "sequence_length": ks.dim("seq", max=512, typical=[16, 128])}

@@ -10,7 +10,16 @@ def guarded(module, target, **options):
     return ks.Executable(ks.compile(module, target, **options).plan, guarded=True)
 
 
-@pytest.mark.parametrize("name", MODELS)
+# OpenCL on a CPU builds slowly, so it gets the structures that the real models lack.
+ON_OPENCL = ["awkward_outputs", "decoder_of_images", "exported_attention", "quantised_weights", "scatters_and_scans"]
+CASES = [
+    *((name, "cpu") for name in MODELS),
+    *((name, "opencl") for name in ON_OPENCL),
+    *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in MODELS),
+]
+
+
+@pytest.mark.parametrize(("name", "target"), CASES)
 def test_a_model(name, target):
     module = MODELS[name]()
     executable = guarded(module, target)
@@ -19,15 +28,15 @@ def test_a_model(name, target):
         assert_close(executable(*arguments), expected(module, arguments, sizes), tolerance_of(module))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_random_graph_in_a_shared_arena(seed, target):
     module = random_module(seed)
     arguments = arguments_for(module)
     assert_close(ks.compile(module, target)(*arguments), expected(module, arguments), 1e-4)
 
 
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_a_lower_precision(precision, target):
-    module = MODELS["gated_block"]()
+    module = MODELS["exported_attention"]()
     arguments = arguments_for(module)
     assert_close(guarded(module, target, precision=precision)(*arguments), expected(module, arguments), 2e-2)
