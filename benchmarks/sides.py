@@ -139,7 +139,10 @@ def prepare_metaschedule(job: Job) -> Prepared:
     import tvm
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx
-    from tvm.s_tir.meta_schedule import relax_integration
+    from tvm.s_tir.meta_schedule import builder, relax_integration
+
+    # Each builder process first imports TVM's tensor intrinsics, which alone can outlast the default limit of 30 s.
+    builder.LocalBuilder = functools.partial(builder.LocalBuilder, timeout_sec=600)
 
     inputs = job.inputs()
     target = tvm.target.Target(
