@@ -1,5 +1,6 @@
 """The CPU's thread pool and the loading of machine code."""
 
+import gc
 import os
 import signal
 import time
@@ -82,6 +83,7 @@ def test_dropping_an_executable_unloads_its_code():
 
     plan, arguments = chain_plan("cpu"), operands(4)
     Executable(plan)(*arguments)
+    gc.collect()
     before = code_bytes()
     loaded = [Executable(plan) for _ in range(20)]
     assert all(executable(*arguments) for executable in loaded)
