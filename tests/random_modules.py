@@ -160,12 +160,19 @@ def two_layers(draw):
     return ks.ops.softmax(ks.ops.linear(hidden, draw.weight(draw.size(), width)))
 
 
+def quantised_linear(draw):
+    outputs, depth = draw.size(), 8 * draw.pick(1, 3, 5)
+    steps = ks.ops.unpack_bits(ks.constant(draw.random.integers(0, 256, (outputs, depth // 2), "uint8")), 4)
+    weight = ks.ops.dequantize(steps, draw.weight(outputs, depth // 8), 8, "float32", 1, 8)
+    return ks.ops.linear(draw.input(draw.maybe_dim("rows"), depth), weight)
+
+
 KINDS = {
     kind.__name__: kind
     for kind in (
         *(matmul, batched_matmul, convolution, grouped_convolution, pool, reduction, argmax, softmax),
         *(layer_norm, attention, rearrangement, gather, scatter, running_sum, three_operands),
-        *(gram, gathered_product, transposed_convolution, two_layers),
+        *(gram, gathered_product, transposed_convolution, two_layers, quantised_linear),
     )
 }
 

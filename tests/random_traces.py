@@ -41,7 +41,9 @@ def random_space(seed, steps=12, bindings=("parallel", "vector", "unrolled")):
                 lambda: schedule.inline(stage),
                 lambda: schedule.compute_at(stage, pick(every_loop), memory),
                 lambda: schedule.consume_at(stage, pick(every_loop)),
-                lambda: schedule.stage_in(stage, operand, at, memory if at else None, pick([None, by])),
+                lambda: schedule.stage_in(
+                    stage, operand, at, memory if at else None, pick([None, by]), pick([False, True])
+                ),
                 lambda: schedule.stage_out(stage, at, memory if at else None),
                 lambda: schedule.factor_reduction(
                     stage,

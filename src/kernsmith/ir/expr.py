@@ -372,11 +372,16 @@ def made_safe(root: Expr, guard: Guard = ALWAYS) -> Expr:
     return replacing_reads(lambda r: read(r.tensor, r.indices, r.guard & guard, r.fill))(root)
 
 
-def factors(value: Expr) -> list[Expr]:
-    """The operands of a product, looking through the widening of a whole product."""
+def halves(value: Expr) -> tuple[Expr, Expr] | None:
+    """The two sides of a product, looking through the widening of a whole product."""
     match value:
         case Apply(Op.MUL, (left, right)):
-            return factors(left) + factors(right)
-        case Apply(Op.CAST, (Apply(Op.MUL) as inner,), dtype) if inner.dtype.arithmetic is dtype:
-            return [cast(factor, dtype) for factor in factors(inner)]
-    return [value]
+            return left, right
+        case Apply(Op.CAST, (Apply(Op.MUL, (left, right)) as inner,), dtype) if inner.dtype.arithmetic is dtype:
+            return cast(left, dtype), cast(right, dtype)
+    return None
+
+
+def factors(value: Expr) -> list[Expr]:
+    """All the operands of a product, however it is bracketed."""
+    return [factor for half in sides for factor in factors(half)] if (sides := halves(value)) else [value]

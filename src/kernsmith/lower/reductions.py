@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernsmith.ir.expr import Expr, Memory, Op, Read, Tensor, apply, factors, holds, select
+from kernsmith.ir.expr import Expr, Memory, Op, Read, Tensor, apply, halves, holds, select
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import ZERO, Var
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend, rewrapped
@@ -42,11 +42,8 @@ def _plain(leaf: Leaf, values: Sequence[Expr], guard: Guard | None = None) -> Le
 
 
 def _folded(reducer: Reducer, running: Sequence[Expr], values: Sequence[Expr]) -> tuple[Expr, ...]:
-    if reducer.op is Op.ADD and values[0].dtype.is_float and len(operands := factors(values[0])) > 1:
-        first, *middle, last = operands
-        for factor in middle:
-            first = apply(Op.MUL, first, factor)
-        return (apply(Op.FMA, first, last, running[0]),)
+    if reducer.op is Op.ADD and values[0].dtype.is_float and (sides := halves(values[0])):
+        return (apply(Op.FMA, *sides, running[0]),)
     return reducer.combined(running, values)
 
 

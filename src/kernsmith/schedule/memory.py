@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Expr, Read, Tensor, made_safe, read, reads, replacing_reads
+from kernsmith.ir.expr import Const, Expr, Op, Read, Rewriter, Tensor, apply, halves, read, reads, replacing_reads
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Var
 from kernsmith.ir.program import Binding, Leaf, Program, Tree, leaves, mapped, nested, rewrapped
@@ -22,74 +22,93 @@ def stage_in(
     at: str | None,
     memory: str | None = None,
     loops: Sequence[str] | None = None,
+    converted: bool = False,
 ) -> Program:
     """Copy an operand, given by name or by its place among the stage's reads, in each iteration of `at`.
 
     The buffer is the box that is read there, with its padding. Or, given `loops`, it has one axis for each, and holds
-    just what the read gives, padding included: that packs a panel, or gathers an implicit matrix.
+    just what the read gives, padding included: that packs a panel, or gathers an implicit matrix. With
+    `converted` it holds the whole side of the stage's product that the operand is on: widened, or dequantised.
     """
-    leaf, path = find_leaf(program, stage)
-    _, inner = parted(leaf, path, at)
+    leaf, _ = find_leaf(program, stage)
     access = next((r for n, r in enumerate(leaf.reads) if operand in (n, r.tensor.name)), None)
     if access is None or access in reads(*leaf.initial):
         raise ScheduleError(f"{stage} has no operand {operand!r}: it reads {[r.tensor.name for r in leaf.reads]}")
+    if not converted:
+        return _staged(program, leaf, access, at, memory, loops)
+    sides = halves(leaf.values[0])
+    side = next((side for side in sides or () if access in reads(side)), None)
+    if sides is None or side is None or side.dtype.is_half:
+        raise ScheduleError(f"cannot convert {access.tensor.name}: {stage} is no product of it")
+    return _staged(program, replace(leaf, values=(apply(Op.MUL, *sides),)), side, at, memory, loops)
+
+
+def _staged(
+    program: Program, leaf: Leaf, value: Expr, at: str | None, memory: str | None, loops: Sequence[str] | None
+) -> Program:
+    path = program.places[leaf.name][1]
+    _, inner = parted(leaf, path, at)
+    source = reads(value)[0].tensor.name
     first = path[0] if path and loops is None else inner[0] if inner else leaf
-    if any(r.tensor in written_in(first) for r in reads(access)):
-        raise ScheduleError(f"cannot stage {access.tensor.name} outside {first.name}, in which it is made")
+    if any(r.tensor in written_in(first) for r in reads(value)):
+        raise ScheduleError(f"cannot stage {source} outside {first.name}, in which it is made")
     names = Names(program)
-    name = names.fresh(f"{access.tensor.name}_staged")
+    name = names.fresh(f"{source}_staged")
 
     if loops is None:
-        staged, filling = _boxed(name, access, Names(program))
+        staged, filling = _boxed(name, value, Names(program))
     else:
         variables = [find_loop(program, loop)[0].var for loop in loops]
         inside = {loop.var for loop in inner}
-        if not access.variables & inside <= set(variables) <= inside or len(set(variables)) != len(variables):
-            used = [loop.name for loop in inner if loop.var in access.variables]
-            raise ScheduleError(f"cannot stage {access.tensor.name} by {loops}: list the loops {used} in some order")
-        buffer = Tensor(name, tuple(var.extent for var in variables), access.dtype, memory_at(at, memory))
+        if not value.variables & inside <= set(variables) <= inside or len(set(variables)) != len(variables):
+            used = [loop.name for loop in inner if loop.var in value.variables]
+            raise ScheduleError(f"cannot stage {source} by {loops}: list the loops {used} in some order")
+        buffer = Tensor(name, tuple(var.extent for var in variables), value.dtype, memory_at(at, memory))
         staged = Read(buffer, tuple(var.index for var in variables))
         counters = names.copies(name, variables)
-        filler = _filler(leaf, access, staged, inside).substituted({old: new.index for old, new in counters.items()})
+        filler = _filler(leaf, value, staged, inside).substituted({old: new.index for old, new in counters.items()})
         filling = nested([counter for counter in counters.values() if counter.extent != 1], filler)
 
-    program = replaced(program, stage, leaf.rewritten(replacing_reads(lambda r: staged if r == access else r)))
+    program = replaced(program, leaf.name, leaf.rewritten(Rewriter(lambda node: staged if node == value else node)))
     program = replaced(program, first.name, *filling, program.places[first.name][0])
     return compute_at(program, name, at, memory) if loops is None and at is not None else program
 
 
-def _boxed(name: str, access: Read, names: Names) -> tuple[Read, tuple[Tree, ...]]:
+def _boxed(name: str, value: Expr, names: Names) -> tuple[Read, tuple[Tree, ...]]:
     """A read of a copy of the tensor, and the nest that makes it. Padding at the tensor's edges joins the copy."""
+    access = reads(value)[0]
     shape = access.tensor.shape
-    borders = Guard.inside(access.indices, shape)
-    padded = not access.guard.always and access.guard.given(borders).always
+    padded = not access.guard.always and access.guard.given(Guard.inside(access.indices, shape)).always
     spans = [
         (low, high - low + 1) if padded and not index.within(extent) else (0, extent)
         for index, extent in zip(access.indices, shape, strict=True)
         for low, high in [index.bounds]
     ]
     axes = [Var(f"i{axis}", extent) for axis, (_, extent) in enumerate(spans)]
-    buffer = Tensor(name, tuple(axis.extent for axis in axes), access.dtype)
-    source = read(
-        access.tensor, [axis.index + low for axis, (low, _) in zip(axes, spans, strict=True)], fill=access.fill
-    )
+    places = [axis.index + low for axis, (low, _) in zip(axes, spans, strict=True)]
+    source = read(access.tensor, places, fill=access.fill)
+    element = replacing_reads(lambda r: source if r == access else r)(value)
+    if not element.variables <= set(axes) or not (value is access or padded or access.guard.always):
+        raise ScheduleError(f"cannot stage a box of {access.tensor.name}: the value depends on more; list the loops")
+    buffer = Tensor(name, tuple(axis.extent for axis in axes), value.dtype)
     indices = tuple(index - low for index, (low, _) in zip(access.indices, spans, strict=True))
-    filler = Leaf(name, (buffer,), tuple(axis.index for axis in axes), (source,))
+    filler = Leaf(name, (buffer,), tuple(axis.index for axis in axes), (element,))
     return Read(buffer, indices, ALWAYS if padded else access.guard, access.fill), nest(filler, axes, (), names)
 
 
-def _filler(user: Leaf, access: Read, staged: Read, inside: set[Var]) -> Leaf:
-    """The leaf that fills a buffer for a read. Where the reader is masked, the buffer gets the read's fill."""
+def _filler(user: Leaf, value: Expr, staged: Read, inside: set[Var]) -> Leaf:
+    """The leaf that fills a buffer with a value. Where its user is masked, nothing is loaded."""
     runs = user.guard.somewhere(inside)
-    # Conditions on other loops may be what keeps the read inside its tensor; if so, its own bounds stand in.
     own, others = user.guard.separated(inside - staged.variables)
-    guard = access.guard & own.given(runs)
-    if others.variables & access.variables:
-        guard &= Guard.inside(access.indices, access.tensor.shape)
-    value: Expr = Const(access.fill, access.dtype) if guard.never else replace(access, guard=guard)
-    # The reads inside a gathered index run even where the guard fails.
-    value = made_safe(value) if value.children else value
-    return Leaf(staged.tensor.name, (staged.tensor,), staged.indices, (value,), runs)
+
+    def protected(access: Read) -> Expr:
+        guard = access.guard & own.given(runs)
+        # Conditions on other loops may be what keeps the read inside its tensor; if so, its own bounds stand in.
+        if others.variables & access.variables:
+            guard &= Guard.inside(access.indices, access.tensor.shape)
+        return Const(access.fill, access.dtype) if guard.never else replace(access, guard=guard)
+
+    return Leaf(staged.tensor.name, (staged.tensor,), staged.indices, (replacing_reads(protected)(value),), runs)
 
 
 def stage_out(program: Program, stage: str, at: str | None, memory: str | None = None) -> Program:

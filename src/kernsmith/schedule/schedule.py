@@ -145,10 +145,16 @@ class Schedule:
         self._apply(placement.consume_at, stage, at)
 
     def stage_in(
-        self, stage: str, operand: str | int, at: str | None, into: str | None = None, by: Sequence[str] | None = None
+        self,
+        stage: str,
+        operand: str | int,
+        at: str | None,
+        into: str | None = None,
+        by: Sequence[str] | None = None,
+        converted: bool = False,
     ) -> str:
         """Returns the stage that makes the copy."""
-        return self._apply(memory.stage_in, stage, operand, at, into, by)[-1]
+        return self._apply(memory.stage_in, stage, operand, at, into, by, converted)[-1]
 
     def stage_out(self, stage: str, at: str | None, into: str | None = None) -> str:
         """Returns the stage that copies the result out."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from kernsmith.ir.expr import Expr, Op, Read, Tensor, factors, reads
+from kernsmith.ir.expr import Apply, Expr, Op, Read, Tensor, factors, halves, reads, walk
 from kernsmith.ir.index import Index, Part, Var, flattened
 from kernsmith.ir.program import Leaf, Loop
-from kernsmith.ir.size import typical
+from kernsmith.ir.size import greatest, typical
 from kernsmith.schedule import Schedule
 
 IRREGULAR = 1 << 40  # The stride of a read that jumps about.
@@ -126,14 +127,24 @@ class Sides:
 def split_by_digits(schedule: Schedule, nest: Nest) -> Nest:
     """Split each loop of a reduction that its operands use through `//` or `%`, so that each uses only its digits.
 
-    That turns the groups of a convolution, or the phases of a transposed one, into loops of their own.
+    That turns the groups of a convolution, the phases of a transposed one, or the blocks of quantised weights into
+    loops of their own.
     """
     parts = [d for access in nest.leaf.reads for index in access.indices for d in index.terms if isinstance(d, Part)]
-    for var in nest.spatial if nest.reduced else ():
-        cuts = {p.modulus if p.divisor == 1 else p.divisor for p in parts if p.form.stride(var) == 1}
-        if len(cuts) == 1 and isinstance(cut := cuts.pop(), int) and var.extent != cut and var.extent % cut == 0:
-            schedule.split(var.name, cut)
+    for var in nest.spatial + nest.reduced if nest.reduced else ():
+        found = {part.modulus if part.divisor == 1 else part.divisor for part in parts if part.form.stride(var) == 1}
+        cuts = sorted((cut for cut in found if isinstance(cut, int) and cut < greatest(var.extent)), reverse=True)
+        nested = all(larger % smaller == 0 for larger, smaller in pairwise(cuts))
+        if cuts and nested and (var in nest.reduced or var.extent % cuts[0] == 0):
+            schedule.split(var.name, *(larger // smaller for larger, smaller in pairwise([*cuts, 1])))
     return Nest.of(schedule, nest.name)
+
+
+def conversion_steps(leaf: Leaf, accesses: Sequence[Read]) -> int:
+    """The operations on the side of a product that is computed from just these reads."""
+    tensors = {access.tensor for access in accesses}
+    sides = [half for half in halves(leaf.values[0]) or () if {access.tensor for access in reads(half)} == tensors]
+    return sum(isinstance(node, Apply) for node in walk(*sides[:1]))
 
 
 def unit_loop(schedule: Schedule, loop: str) -> list[str]:

@@ -13,7 +13,6 @@ from kernsmith.ir.expr import Read
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.products import (
     FEW_ROWS,
-    SHORT_RUN,
     Tiled,
     accumulate_in_registers,
     arrange,
@@ -33,11 +32,12 @@ from kernsmith.spaces.cpu.tiles import (
     pack,
     tiles_by_speed,
 )
-from kernsmith.spaces.cpu.vectors import channels_last_copy, vectorise
+from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
-from kernsmith.spaces.nest import Nest, Sides, size, stride
+from kernsmith.spaces.nest import Nest, Sides, conversion_steps, size, stride
 from kernsmith.targets.hardware import Cpu
 
+SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 ITEMS_A_THREAD = 8  # Enough that a thread which falls behind can be relieved.
 
 
@@ -91,12 +91,13 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
 
     panels = [*loops.batch, column_blocks, *passes, column_tiles, *loops.depth, loops.vector, loops.lane]
     strips = [*loops.batch, row_blocks, *passes, row_tiles, *loops.depth, loops.row]
-    weights = []
+    packs, weights = [], []
     for access in sides.right + sides.left:
         right = access in sides.right
         at = streamed if right == blocking.holds_rows else (passes or grid)[-1]
         if packs_free(schedule, access):
             packed = pack(schedule, stage, access.tensor.name, None, panels if right else strips)
+            packs.append(packed)
             if nest.footprint(access) > cpu.l2_bytes // 4 and (at == streamed or passes):
                 weights.append((packed, at))
         elif right:
@@ -106,6 +107,16 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
                 order = panels if place == "whole" else [x for x in panels if x not in (*grid, *passes, at)]
                 copy_at = None if place == "whole" else at
                 vectorise(schedule, cpu, pack(schedule, stage, access.tensor.name, copy_at, order), copy_at)
+
+    at = streamed if blocking.holds_rows else (passes or grid)[-1]
+    if (converting := conversion_steps(nest.leaf, sides.right)) and packs_free(schedule, sides.right[0]):
+        # Packed weights are widened in registers, unless enough rows would repeat that to repay a panel.
+        repays = row_count > 2 and converting > 1
+        if schedule.choose("widen_panels", [repays, not repays]):
+            order = [loop for loop in panels if loop not in (*grid, *passes, at)]
+            operand = schedule.stage(packs[0]).targets[0].name
+            vectorise(schedule, cpu, schedule.stage_in(stage, operand, at, by=order, converted=True), at)
+            weights = []
 
     steps = unroll(schedule, loops, schedule.choose("unroll", [2, 4, 1]))
     # A panel that is read only once streams as fast as the hardware's own prefetcher can go.
@@ -119,19 +130,22 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
 
 
 def _copy_left(schedule: Schedule, cpu: Cpu, nest: Nest, side: int) -> None:
-    """Copy a windowed left operand where that repays: with its padding, or with its channels last."""
+    """Copy the left operand where that repays: converted, with its padding, or with its channels last."""
     sides = nest.sides()[side]
-    for access in sides.left:
-        windowed = any(len(index.variables) > 1 for index in access.indices)
-        if packs_free(schedule, access) or not (windowed or access.guard.conditions):
-            continue
-        run = max(sides.depth, key=lambda var: (var not in access.guard.variables, size([var])))
-        short = size([run]) < SHORT_RUN
-        if not short and stride(access.tensor, access.indices, run) > 1:
-            if schedule.choose("channels_last_copy", [True, False]):
-                channels_last_copy(schedule, cpu, nest.name, access, run)
-        elif not access.guard.always and schedule.choose("padded_copy", [short, not short]):
-            vectorise(schedule, cpu, schedule.stage_in(nest.name, access.tensor.name, None))
+    (access, *others), converted = sides.left, conversion_steps(nest.leaf, sides.left) > 0
+    if others or packs_free(schedule, access) or access.children:
+        return
+    run = max(sides.depth, key=lambda var: (var not in access.guard.variables, size([var])))
+    short = size([run]) < SHORT_RUN
+    windowed = any(index.variables & {*sides.rows} and index.variables & {*sides.depth} for index in access.indices)
+    planar = windowed and not short and stride(access.tensor, access.indices, run) > 1
+    wanted = converted or planar or (short and not access.guard.always)
+    if (wanted or not access.guard.always) and schedule.choose("copy_left", [wanted, not wanted]):
+        with schedule.attempt():
+            copy = schedule.stage_in(nest.name, access.tensor.name, None, converted=converted)
+            if planar:
+                put_last(schedule, copy, access, run)
+            vectorise(schedule, cpu, copy)
 
 
 def _blocking(

@@ -13,10 +13,9 @@ from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.tiles import Tile, bind_tile, lanes_for, pack, tiles_by_speed
 from kernsmith.spaces.cpu.vectors import MAX_WINDOW, vectorise
 from kernsmith.spaces.groups import take_epilogue
-from kernsmith.spaces.nest import Nest, Sides, is_constant, names, size, stride, unit_loop
+from kernsmith.spaces.nest import Nest, Sides, conversion_steps, is_constant, names, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
 
-SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 FEW_ROWS = 12  # An operand that only this many rows use is not worth packing.
 
 
@@ -52,6 +51,9 @@ def ranked_sides(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[Sides | None]
     def with_tile(sides: Sides) -> float:
         rows, columns, depth = size(sides.rows), size(sides.columns), size(sides.depth)
         cycles = tiles_by_speed(cpu, lanes, rows, columns)[0].cycles(rows, columns) * depth
+        # Weights stay packed, so on the left they would be converted one element at a time, for every tile.
+        if packs_free(schedule, sides.left[0]):
+            cycles *= 1 + 0.3 * conversion_steps(nest.leaf, sides.left)
         for access in sides.right:
             if not packs_free(schedule, access):
                 turned = any(stride(access.tensor, access.indices, var) == 1 for var in sides.depth)
@@ -80,11 +82,13 @@ def ranked_sides(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[Sides | None]
 
 def tiled(schedule: Schedule, nest: Nest, sides: Sides, tile: Tile, whole_rows: bool = False) -> Tiled:
     """Cut out a register tile. With `whole_rows` it stays within the last row loop, so its rows are evenly spaced."""
-    # The longest run of neighbouring elements on the left goes innermost.
+    # The loop that reads neighbouring elements on the left, and tests no padding, goes innermost.
     left = max(sides.left, key=nest.footprint)
     # A tap that slides along the tile's rows does not, or LLVM would keep the elements that they share in registers.
     sliding = {var for index in left.indices if index.variables & {*sides.rows[-1:]} for var in index.variables}
-    order = {v: (size([v]) >= SHORT_RUN, v not in sliding, -stride(left.tensor, left.indices, v)) for v in sides.depth}
+    order = {
+        v: (v not in sliding, v not in left.guard.variables, -stride(left.tensor, left.indices, v)) for v in sides.depth
+    }
     depth = names(sorted(sides.depth, key=order.__getitem__))
     schedule.reorder(*names(sides.batch + sides.rows + sides.columns), *depth)
     columns, rows = schedule.fuse(*names(sides.columns)), names(sides.rows)

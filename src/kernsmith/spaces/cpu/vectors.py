@@ -32,11 +32,9 @@ def vectorise(schedule: Schedule, cpu: Cpu, stage: str, at: str | None = None, e
         vectorise(schedule, cpu, late, at)
 
 
-def channels_last_copy(schedule: Schedule, cpu: Cpu, stage: str, access: Read, channel: Var) -> None:
-    """Give a stage a padded copy of an operand, in which the axis that a loop moves along is innermost."""
-    copy = schedule.stage_in(stage, access.tensor.name, None)
-    schedule.set_layout(copy, sorted(range(len(access.indices)), key=lambda n: channel in access.indices[n].variables))
-    vectorise(schedule, cpu, copy)
+def put_last(schedule: Schedule, copy: str, access: Read, loop: Var) -> None:
+    """Lay out the copy of an operand so that the axis which a loop moves along is innermost."""
+    schedule.set_layout(copy, sorted(range(len(access.indices)), key=lambda n: loop in access.indices[n].variables))
 
 
 def _vectorise(schedule: Schedule, cpu: Cpu, nest: Nest, parallel: bool, epilogue: Sequence[str]) -> Sequence[str]:

@@ -11,7 +11,7 @@ from kernsmith.schedule import Schedule
 from kernsmith.schedule.winograd import POINTS, TAPS, window_of
 from kernsmith.spaces.cpu.products import inner_contraction
 from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_for, tiles_by_speed
-from kernsmith.spaces.cpu.vectors import channels_last_copy, vectorise
+from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
@@ -52,7 +52,9 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     for access in reads(window.image):
         # The transforms run in vectors of channels.
         if window.channels[-1] in access.variables and stride(access.tensor, access.indices, window.channels[-1]) != 1:
-            channels_last_copy(schedule, cpu, stage, access, window.channels[-1])
+            copy = schedule.stage_in(stage, access.tensor.name, None)
+            put_last(schedule, copy, access, window.channels[-1])
+            vectorise(schedule, cpu, copy)
 
     *_, input_rows, inputs, product, output_rows, outputs = schedule.rewrite(stage, f"winograd{tile_size}")
     tiles, _, _, features = (size([var]) for var in _axes(schedule, product))
