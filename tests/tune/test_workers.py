@@ -7,6 +7,8 @@ import sys
 import textwrap
 import threading
 import time
+from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import kernsmith as ks
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.program import Leaf
 from kernsmith.targets.llvm import compile_llvm
+from kernsmith.tune import process as workers
 from kernsmith.tune.builder import Builder, Workshop
 
 ONE_BUILDER = ks.LocalBuilder(max_workers=1)
@@ -34,6 +37,13 @@ class Echo(ks.Callback):
     def on_trial(self, record, progress):
         print(record.id, flush=True)
 """
+
+
+@pytest.fixture(autouse=True)
+def private_device_lock(tmp_path, monkeypatch):
+    """A hung candidate here must not keep the tuners of other tests waiting."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
 def matmul():
@@ -164,11 +174,11 @@ def test_tuning_touches_neither_module_nor_weights_and_its_records_are_found(tmp
 def test_a_killed_tuner_keeps_its_trials_and_leaves_no_worker(death, tmp_path):
     with started("ks.tune(module, work_dir=sys.argv[1], builder=builder, callbacks=[Echo()])", tmp_path) as process:
         finished = {process.stdout.readline().strip() for _ in range(3)}
-        workers = children(process.pid)
+        its_workers = children(process.pid)
         process.send_signal(death)
         assert process.wait(30) == -death
-    assert len(workers) == 2
-    wait_until_gone(workers)
+    assert len(its_workers) == 2
+    wait_until_gone(its_workers)
     assert finished <= {record.id for record in ks.Database(tmp_path).records()}
 
 
@@ -186,6 +196,14 @@ def test_a_worker_that_is_stuck_in_native_code_dies_with_its_parent():
     wait_until_gone([worker])
 
 
+def test_a_worker_is_reused_and_in_the_end_replaced(monkeypatch):
+    monkeypatch.setattr(workers, "MOST_CALLS", 3)
+    with closing(workers.Worker("ctypes:CDLL", None)) as worker:
+        served_by = [worker.call("getpid") for _ in range(5)]
+    assert sorted(Counter(served_by).values()) == [2, 3]
+    wait_until_gone(served_by)
+
+
 def test_a_forked_child_and_its_parent_tune_into_one_folder(tmp_path):
     body = """
     import numpy as np
@@ -199,8 +217,7 @@ def test_a_forked_child_and_its_parent_tune_into_one_folder(tmp_path):
     assert len(ks.Database(tmp_path).get_all_tuning_records()) == 8
 
 
-def test_nothing_is_measured_while_another_tuner_holds_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def test_nothing_is_measured_while_another_tuner_holds_the_device():
     other, listener = ks.LocalRunner().open(ks.Target("cpu")), Listener()
     other.close()
     with other.exclusive(0):
@@ -210,8 +227,7 @@ def test_nothing_is_measured_while_another_tuner_holds_the_device(tmp_path, monk
     assert "no trial finished within 1.5 s" in listener.notices[0]
 
 
-def test_a_tuner_that_waits_for_the_device_is_next(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def test_a_tuner_that_waits_for_the_device_is_next(tmp_path):
     bench, order = ks.LocalRunner().open(ks.Target("cpu")), []
     bench.close()
 
@@ -221,10 +237,10 @@ def test_a_tuner_that_waits_for_the_device_is_next(tmp_path, monkeypatch):
 
     with bench.exclusive(0):
         (waiter := threading.Thread(target=use, args=["waiter"])).start()
-        (queue,) = tmp_path.glob("*.lock")
+        (lock,) = tmp_path.glob("*.lock")
         with pytest.raises(TimeoutError):
-            while True:
-                with FileLock(queue.with_suffix(".queue"), timeout=0.1):
+            for _ in range(1000):
+                with FileLock(lock.with_suffix(".queue"), timeout=0.1):
                     pass
                 time.sleep(0.02)
     use("holder")

@@ -12,7 +12,7 @@ from kernsmith.tune.record import TuningRecord
 from kernsmith.tune.runner import Times
 
 _FEWEST_CHALLENGERS, _MOST_CHALLENGERS, _TRIALS_A_CHALLENGER = 2, 6, 12
-_IN_REACH = 1.25  # Of the fastest time: noise does not explain more.
+_IN_REACH = 1.12  # Of the fastest time. A candidate further behind seldom wins, and timing it again costs a trial.
 _MARGIN = 0.99  # Within this of the default, the default stays.
 
 
@@ -40,7 +40,9 @@ class Finals:
         self._entries += 1
         places = min(_FEWEST_CHALLENGERS + self._entries // _TRIALS_A_CHALLENGER, _MOST_CHALLENGERS)
         ranked = sorted([*self._challengers, finalist], key=lambda each: each.record.seconds)[:places]
-        self._challengers = [each for each in ranked if each.record.seconds <= _IN_REACH * ranked[0].record.seconds]
+        # Only this call's times count, since a stored one may be from a faster day.
+        fastest = min(each.record.seconds for each in (*ranked, self.default) if each and each.built)
+        self._challengers = [each for each in ranked if each.record.seconds <= _IN_REACH * fastest]
 
     @property
     def field(self) -> list[Finalist]:

@@ -1,4 +1,4 @@
-"""Disposable worker processes: an object served in a plain subprocess, and replaced when that dies or hangs."""
+"""Disposable worker processes: an object served in a plain subprocess, and replaced when that dies, hangs or ages."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from typing import Any
 
 from kernsmith.ir.errors import Error, ScheduleError
 
+MOST_CALLS = 1500  # Compilers and drivers leak a little with every candidate.
 _START_SECS = 120.0
 _PARENT_POLL_SECS = 0.2
 _MESSAGE_BYTES = 2000
@@ -40,6 +41,7 @@ class Worker:
         self._lock = threading.Lock()
         self._closed = False
         self._ready = False
+        self._calls = 0
         self._start()
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -51,9 +53,11 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise TrialError("tuning has stopped")
-            if self._process.poll() is not None:
+            if self._process.poll() is not None or self._calls >= MOST_CALLS:
+                self._discard()
                 self._release()
                 self._start()
+            self._calls += 1
         if not self._ready:
             self._reply(_START_SECS)
             self._ready = True
@@ -80,20 +84,20 @@ class Worker:
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile()
-        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        start = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"],
+                [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {start}", *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ONE_THREAD, "PYTHONPATH": search_path},
+                env={**os.environ, **_ONE_THREAD},
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
         self._connection = Connection(ours.detach())
         self._connection.send(self._greeting)
-        self._ready = False
+        self._ready, self._calls = False, 0
 
     def _release(self) -> None:
         self._connection.close()

@@ -30,7 +30,7 @@ from kernsmith.tune.stopwatch import Stopwatch, in_turns, is_adaptive
 
 Value = TypeVar("Value")
 
-KEPT_BYTES = 320 << 20
+KEPT_BYTES = 256 << 20
 _MOST_SIZES = 3
 _MOST_COPIES = 256  # Weights so small that more would be needed cost little to fetch, and are left warm.
 _FIRST_RUN_EXTRA_SECS = 0.02  # What page faults and sleeping threads may add to a first run.
