@@ -23,7 +23,8 @@ from kernsmith.runtime.memory import (
     round_up,
 )
 from kernsmith.runtime.plan import Plan
-from kernsmith.runtime.pool import Call, Linker, native_run, pool_address
+from kernsmith.runtime.pool import Linker, native_run, pool_address
+from kernsmith.runtime.records import Call
 from kernsmith.runtime.sizing import Sizing
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.local_cpu import local_cpu
@@ -47,7 +48,7 @@ class CpuDevice:
         self._functions = [linked[step.kernel][step.launch.symbol] for step in plan.steps]
 
     def launch_table(self, sizing: Sizing) -> tuple[Array, Array]:
-        """A `%Step` for each step, and the sizes that they point into."""
+        """A `Step` record for each step, and the sizes that they point into."""
         if (table := sizing.table) is None:
             sizes = np.array([size for arguments in sizing.arguments for size in arguments], np.int64)
             rows, next_size, next_buffer = [], address_of(sizes), 0

@@ -1,4 +1,4 @@
-"""Loads machine code into this process: kernels, and the thread pool of `pool.ll` that runs them."""
+"""Loads machine code into this process: kernels, and the generated thread pool that runs them."""
 
 from __future__ import annotations
 
@@ -6,33 +6,17 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterable
-from importlib import resources
 from typing import Any
 
 from kernsmith.ir.errors import Error
 from kernsmith.runtime import system
+from kernsmith.runtime.records import Pool, Share
 from kernsmith.targets.llvm import compile_llvm, llvm_binding
 from kernsmith.targets.local_cpu import local_cpu, usable_threads
-from kernsmith.targets.processors import architecture_of
 
 SPIN_NANOSECONDS = 200_000  # Long enough to bridge the Python between two calls in a loop.
 
-_POOL_BYTES = 512
-_SHARE_BYTES = 128
-_SETTINGS_BYTES = 16  # The pool's first two fields, which never change.
 _pools: dict[int, int] = {}
-
-
-class Call(ctypes.Structure):
-    """`%Call` in `pool.ll`."""
-
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            *("pool", "steps", "step_count", "slots", "buffers", "scratch"),
-            *("rows", "row_length", "row_count", "next_row", "runs", "times"),
-        )
-    )
 
 
 class Linker:
@@ -69,11 +53,11 @@ def _llvm_with_libraries() -> Any:
 
 @functools.cache
 def native_run() -> Callable[[int], int]:
-    """`@run`, which takes the address of a `Call` and releases the interpreter's lock while it works."""
-    cpu = local_cpu()
-    text = resources.files(__package__).joinpath("pool.ll").read_text() + system.primitives(architecture_of(cpu.triple))
+    """The pool's `run`, which takes the address of a `Call` and releases the interpreter's lock while it works."""
+    from kernsmith.runtime.pool_code import pool_text
+
     linker = Linker()
-    address = linker.link(compile_llvm(text, cpu), ["run"])["run"]
+    address = linker.link(compile_llvm(pool_text(), local_cpu()), ["run"])["run"]
     linker.keep_for_ever()
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)
 
@@ -81,17 +65,22 @@ def native_run() -> Callable[[int], int]:
 def pool_address(threads: int) -> int:
     """The pool that all executables with this many threads share. Its workers start when first needed."""
     if threads not in _pools:
-        address = system.immortal_memory(_POOL_BYTES + threads * _SHARE_BYTES)
+        address = system.immortal_memory(_pool_bytes(threads))
         # With more threads than cores, a spinning worker would only keep a working one waiting.
         spin = SPIN_NANOSECONDS if threads <= usable_threads() else 0
-        (ctypes.c_int64 * 2).from_address(address)[:] = [threads, spin]
+        pool = Pool.from_address(address)
+        pool.threads, pool.spin_nanoseconds = threads, spin
         _pools.setdefault(threads, address)
     return _pools[threads]
 
 
+def _pool_bytes(threads: int) -> int:
+    return ctypes.sizeof(Pool) + threads * ctypes.sizeof(Share)
+
+
 def _forget_workers() -> None:
     for threads, address in _pools.items():
-        ctypes.memset(address + _SETTINGS_BYTES, 0, _POOL_BYTES + threads * _SHARE_BYTES - _SETTINGS_BYTES)
+        ctypes.memset(address + Pool.started.offset, 0, _pool_bytes(threads) - Pool.started.offset)
 
 
 os.register_at_fork(after_in_child=_forget_workers)

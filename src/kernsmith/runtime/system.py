@@ -6,8 +6,13 @@ import ctypes
 import functools
 import mmap
 import os
+import platform
+from typing import TYPE_CHECKING
 
 from kernsmith.ir.errors import Error
+
+if TYPE_CHECKING:
+    from kernsmith.runtime.words import Code, Word
 
 PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
@@ -17,10 +22,9 @@ LIBRARIES = ("libm.so.6", "libgcc_s.so.1")
 
 _MAP_NORESERVE = 0x4000
 _FUTEX_CALL = {"x86_64": 202, "aarch64": 98}
-_RELAX = {
-    "x86_64": ("@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"),
-    "aarch64": ("@llvm.aarch64.hint(i32)", "@llvm.aarch64.hint(i32 1)"),
-}
+_FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
+_CLOCK_MONOTONIC = 1
+_RELAX = {"x86_64": "pause", "aarch64": "yield"}
 
 
 @functools.cache
@@ -60,50 +64,29 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def primitives(architecture: str) -> str:
-    """LLVM text of the functions that the thread pool stands on."""
-    declaration, hint = _RELAX[architecture]
-    return f"""
-declare i64 @syscall(i64, ...)
-declare i32 @clock_gettime(i32, ptr)
-declare i32 @sched_yield()
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare void {declaration}
+def nanoseconds(code: Code) -> Word:
+    time = code.variable(0, words=2).address
+    code.library("clock_gettime", _CLOCK_MONOTONIC, time)
+    return time.load() * 10**9 + time.item(1).load()
 
-define internal i64 @nanoseconds() {{
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 1, ptr %time)  ; CLOCK_MONOTONIC
-  %seconds = load i64, ptr %time
-  %rest.at = getelementptr i64, ptr %time, i64 1
-  %rest = load i64, ptr %rest.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %rest
-  ret i64 %now
-}}
 
-define internal void @relax() {{
-  call void {hint}
-  ret void
-}}
+def relax(code: Code) -> None:
+    """Tell the processor that this is a loop that only waits."""
+    code.instruction(_RELAX[platform.machine()])
 
-define internal void @yield() {{
-  call i32 @sched_yield()
-  ret void
-}}
 
-define internal void @sleep_while_set(ptr %flag) {{
-  call i64 (i64, ...) @syscall(i64 {_FUTEX_CALL[architecture]}, ptr %flag, i64 128, i64 1, ptr null)  ; WAIT_PRIVATE
-  ret void
-}}
+def yield_core(code: Code) -> None:
+    code.library("sched_yield")
 
-define internal void @wake_all(ptr %flag) {{
-  call i64 (i64, ...) @syscall(i64 {_FUTEX_CALL[architecture]}, ptr %flag, i64 129, i64 2147483647)  ; WAKE_PRIVATE
-  ret void
-}}
 
-define internal void @start_thread(ptr %function, ptr %argument) {{
-  %thread = alloca i64
-  call i32 @pthread_create(ptr %thread, ptr null, ptr %function, ptr %argument)
-  ret void
-}}
-"""
+def sleep_while_set(code: Code, flag: Word) -> None:
+    # A futex is the low half of the word, which comes first on these little-endian processors.
+    code.library("syscall", _FUTEX_CALL[platform.machine()], flag, _FUTEX_WAIT_PRIVATE, 1, 0)
+
+
+def wake_all(code: Code, flag: Word) -> None:
+    code.library("syscall", _FUTEX_CALL[platform.machine()], flag, _FUTEX_WAKE_PRIVATE, 2**31 - 1, 0)
+
+
+def start_thread(code: Code, function: Word, argument: Word) -> None:
+    code.library("pthread_create", code.variable(0).address, 0, function, argument)
