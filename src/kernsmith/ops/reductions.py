@@ -116,8 +116,14 @@ def softmax(x: Tensor, axis: Axes = -1, *, name: str = "softmax") -> Tensor:
 
 def log_softmax(x: Tensor, axis: Axes = -1, *, name: str = "log_softmax") -> Tensor:
     peak = _peak(x, axis, name)
-    _, total = _exponentials(x, peak, axis, name)
-    logarithm = elementwise(lang.log, total, name=f"{name}.log")
+
+    # The peak's own term is 1. Kept out of the sum, it does not swallow a loss that is smaller than its rounding.
+    def fold(at: Sequence[Value], over: Sequence[ReduceAxis]) -> Value:
+        gap = x[at] - element(peak, at)
+        peaks = lang.sum((gap == 0).astype(peak.dtype), over)
+        return lang.log1p(lang.sum(lang.where(gap == 0, 0, lang.exp(gap)), over) + (peaks - 1))
+
+    logarithm = reduce(x, axis, True, fold, f"{name}.log")
     return elementwise(lambda value, top, rest: value - top - rest, x, peak, logarithm, name=name, dtype=x.dtype)
 
 

@@ -12,8 +12,14 @@ from onnx_models import listed
 import kernsmith as ks
 
 LEAST_RIGHT = 1920
-# The expected values of half types were rounded after every step, where kernels keep float32 until they store.
-HALF_TOLERANCES = {"float16": 2e-3, "bfloat16": 2**-6}
+# Two steps of bfloat16, as in ONNX's own runner: a case's tolerance is finer than the type.
+BFLOAT16_TOLERANCE = 2**-6
+# These cases miss their own tolerance on values near zero, and are held to an absolute 1e-6 instead.
+NEAR_ZERO = (
+    r"test_dft_inverse(_opset19)?",  # It expects rounding noise where the answer is 0.
+    r"test_logsoftmax_small_log_probability_float(32|64)_.*_expanded.*",  # The graph itself takes log(1 + tiny).
+    r"test_geglu(_approximate_none|_float16)?(_expanded)?",  # GELU at -4, where 1 + erf keeps few digits.
+)
 
 
 def as_array(value):
@@ -42,8 +48,9 @@ def check(case, module, feed):
     for got, expected in zip(results, map(np.asarray, map(as_array, case.data_sets[0][1])), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
         if "float" in expected.dtype.name:
-            relative = max(case.rtol, HALF_TOLERANCES.get(expected.dtype.name, 0))
-            np.testing.assert_allclose(got.astype(float), expected.astype(float), relative, max(case.atol, 1e-6))
+            relative = max(case.rtol, BFLOAT16_TOLERANCE) if expected.dtype.name == "bfloat16" else case.rtol
+            absolute = 1e-6 if any(re.fullmatch(pattern, case.name) for pattern in NEAR_ZERO) else case.atol
+            np.testing.assert_allclose(got.astype(float), expected.astype(float), relative, absolute)
         else:
             np.testing.assert_array_equal(got, expected)
 
