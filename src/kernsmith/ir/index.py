@@ -163,6 +163,10 @@ class Index:
             return None
         return self.terms.get(var, 0)
 
+    def is_aligned_run(self, var: Var, length: int) -> bool:
+        """Whether `var` steps through consecutive places, from a multiple of `length`."""
+        return self.stride(var) == 1 and (self - var.index) % length == ZERO
+
     def separated(self, inner: frozenset[Var] | set[Var]) -> tuple[Index, Index]:
         """The terms free of the `inner` variables, with the offset; and the others."""
         fixed = {digit: c for digit, c in self.terms.items() if digit.variables.isdisjoint(inner)}

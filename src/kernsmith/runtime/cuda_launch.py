@@ -79,7 +79,7 @@ class BoundStep:
         swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
         return cuda_result(
             driver.cuTensorMapEncodeTiled(
-                driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{element}"],
+                getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
                 len(tensor_map.shape),
                 address,
                 [driver.cuuint64_t(sizing.value(extent)) for extent in tensor_map.shape],
@@ -87,7 +87,7 @@ class BoundStep:
                 [driver.cuuint32_t(length) for length in tensor_map.box],
                 [driver.cuuint32_t(step) for step in tensor_map.steps],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+                getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
                 driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -6,60 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Memory, Op, Read, Rewriter, Tensor, factors, made_safe, reads
+from kernsmith.ir.expr import Memory, Op, Read, factors, reads
 from kernsmith.ir.index import ZERO, Index, Var
-from kernsmith.ir.program import Binding, Leaf, Loop, Path, Program, nested, rewrapped
-from kernsmith.ir.size import ceil_div, divide
-from kernsmith.schedule.tree import Names, find_leaf, find_loop, parted, replaced, written_in
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Program, rewrapped
+from kernsmith.schedule.memory import staged_value
+from kernsmith.schedule.tree import Names, find_leaf, find_loop, replaced
 from kernsmith.targets.atoms import ATOMS, Axis, Product, operand_of
 
 MAX_STAGES = 16
-PANEL_ROWS = 8  # Tensor cores read rows in groups of this many.
 
 
-def stage_factor(program: Program, stage: str, position: int, at: str, loops: Sequence[str], panel: int = 0) -> Program:
-    """Compute one factor of a sum of products into shared memory in each iteration of `at`, before it is widened.
+def stage_factor(program: Program, stage: str, position: int, at: str, loops: Sequence[str]) -> Program:
+    """Compute one factor of a product into shared memory in each iteration of `at`, in the type that atoms take.
 
-    The buffer has one axis for each of the loops, and stays unwritten where the stage is masked. With `panel`, the
-    last axis is cut into runs of that length, and the last two axes are stored one panel of runs after another.
+    The buffer has one axis for each of the loops, and stays unwritten where the stage is masked.
     """
-    leaf, path = find_leaf(program, stage)
-    _, inner = parted(leaf, path, at)
+    leaf, _ = find_leaf(program, stage)
     operands = factors(leaf.values[0])
-    if leaf.reducer is None or leaf.reducer.op is not Op.ADD or position not in range(len(operands)):
-        raise ScheduleError(f"{stage} has no factor {position!r}: it must be a sum of products")
-    value, _ = operand_of(operands[position])
-    variables, inside = [find_loop(program, loop)[0].var for loop in loops], {loop.var for loop in inner}
-    if not value.variables & inside <= set(variables) <= inside or len(set(variables)) != len(variables):
-        used = [loop.name for loop in inner if loop.var in value.variables]
-        raise ScheduleError(f"cannot stage a factor of {stage} by {loops}: list the loops {used} in some order")
-    first = inner[0] if inner else leaf
-    if any(access.tensor in written_in(first) for access in reads(value)):
-        raise ScheduleError(f"cannot stage a factor of {stage} outside {first.name}, in which it is made")
-    if panel and (len(variables) < 2 or panel < 0 or divide(variables[-1].extent, panel)[1] != 0):
-        raise ScheduleError(f"cannot stage by {loops} in panels of {panel}: that must divide the last of two loops")
-
-    names = Names(program)
-    name = names.fresh(f"{stage}_factor{position}")
-    counters = names.copies(name, variables)
-    axes, indices = list(counters.values()), [var.index for var in variables]
-    places = {old: new.index for old, new in counters.items()}
-    shape = [axis.extent for axis in axes]
-    if panel:
-        panels, axes[-1] = Var(names.fresh(f"{name}.panel"), axes[-1].extent // panel), Var(axes[-1].name, panel)
-        places[variables[-1]] = panels.index * panel + axes[-1].index
-        axes.insert(-2, panels)
-        indices[-2:] = [indices[-1] // panel, indices[-2], indices[-1] % panel]
-        shape[-2:] = [panels.extent, ceil_div(shape[-2], PANEL_ROWS) * PANEL_ROWS, panel]
-    buffer = Tensor(name, tuple(shape), value.dtype, Memory.SHARED)
-    others = inside - set(variables)
-    # Conditions on the other loops may be what keeps the factor's reads inside their tensors.
-    safe = made_safe(value) if leaf.guard.separated(others)[1].variables & value.variables else value
-    filler = Leaf(name, (buffer,), (), (safe,), leaf.guard.somewhere(others)).substituted(places)
-    filler = replace(filler, indices=tuple(axis.index for axis in axes))
-    staged = Rewriter(lambda node: Read(buffer, tuple(indices)) if node == value else node)
-    program = replaced(program, stage, replace(leaf, values=tuple(map(staged, leaf.values))))
-    return replaced(program, first.name, *nested(axes, filler), program.places[first.name][0])
+    if position not in range(len(operands)) or not reads(operands[position]):
+        raise ScheduleError(f"{stage} has no factor {position!r} that reads a tensor")
+    return staged_value(program, leaf, operand_of(operands[position])[0], at, Memory.SHARED.value, loops, sparse=True)
 
 
 def use_atom(program: Program, stage: str, atom: str) -> Program:

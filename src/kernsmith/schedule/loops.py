@@ -16,7 +16,6 @@ from kernsmith.ir.expr import (
     Op,
     Read,
     apply,
-    cast,
     factors,
     holds,
     made_safe,
@@ -143,8 +142,9 @@ def pad(program: Program, stage: str, *names: str) -> Program:
 
 
 def _zero_unless(guard: Guard, value: Expr) -> Expr:
-    if isinstance(value, Apply) and value.op is Op.CAST:
-        return cast(_zero_unless(guard, value.args[0]), value.dtype)
+    # These keep a zero, so the guard can join the read inside them.
+    if isinstance(value, Apply) and value.op in (Op.CAST, Op.BITCAST, Op.AND):
+        return replace(value, args=(_zero_unless(guard, value.args[0]), *value.args[1:]))
     return select(holds(guard), value, Const(0, value.dtype))
 
 

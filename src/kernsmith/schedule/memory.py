@@ -6,13 +6,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Expr, Op, Read, Rewriter, Tensor, apply, halves, read, reads, replacing_reads
+from kernsmith.ir.expr import (
+    Const,
+    Expr,
+    Memory,
+    Op,
+    Read,
+    Rewriter,
+    Tensor,
+    apply,
+    halves,
+    read,
+    reads,
+    replacing_reads,
+)
 from kernsmith.ir.guard import ALWAYS, Guard
-from kernsmith.ir.index import Var
+from kernsmith.ir.index import Index, Var
 from kernsmith.ir.program import Binding, Leaf, Program, Tree, leaves, mapped, nested, rewrapped
+from kernsmith.ir.size import ceil_div
 from kernsmith.schedule.initial import nest
 from kernsmith.schedule.placement import compute_at
 from kernsmith.schedule.tree import Names, find_leaf, find_loop, memory_at, parted, replaced, written_in
+
+PANEL_ROWS = 8  # Tensor cores read rows in groups of this many.
 
 
 def stage_in(
@@ -35,17 +51,24 @@ def stage_in(
     if access is None or access in reads(*leaf.initial):
         raise ScheduleError(f"{stage} has no operand {operand!r}: it reads {[r.tensor.name for r in leaf.reads]}")
     if not converted:
-        return _staged(program, leaf, access, at, memory, loops)
+        return staged_value(program, leaf, access, at, memory, loops)
     sides = halves(leaf.values[0])
     side = next((side for side in sides or () if access in reads(side)), None)
     if sides is None or side is None or side.dtype.is_half:
         raise ScheduleError(f"cannot convert {access.tensor.name}: {stage} is no product of it")
-    return _staged(program, replace(leaf, values=(apply(Op.MUL, *sides),)), side, at, memory, loops)
+    return staged_value(program, replace(leaf, values=(apply(Op.MUL, *sides),)), side, at, memory, loops)
 
 
-def _staged(
-    program: Program, leaf: Leaf, value: Expr, at: str | None, memory: str | None, loops: Sequence[str] | None
+def staged_value(
+    program: Program,
+    leaf: Leaf,
+    value: Expr,
+    at: str | None,
+    memory: str | None,
+    loops: Sequence[str] | None,
+    sparse: bool = False,
 ) -> Program:
+    """Give a part of a leaf's value a buffer. If `sparse`, that stays unwritten where the leaf is masked."""
     path = program.places[leaf.name][1]
     _, inner = parted(leaf, path, at)
     source = reads(value)[0].tensor.name
@@ -66,7 +89,8 @@ def _staged(
         buffer = Tensor(name, tuple(var.extent for var in variables), value.dtype, memory_at(at, memory))
         staged = Read(buffer, tuple(var.index for var in variables))
         counters = names.copies(name, variables)
-        filler = _filler(leaf, value, staged, inside).substituted({old: new.index for old, new in counters.items()})
+        filler = _filler(leaf, value, staged, inside, sparse)
+        filler = filler.substituted({old: new.index for old, new in counters.items()})
         filling = nested([counter for counter in counters.values() if counter.extent != 1], filler)
 
     program = replaced(program, leaf.name, leaf.rewritten(Rewriter(lambda node: staged if node == value else node)))
@@ -96,9 +120,9 @@ def _boxed(name: str, value: Expr, names: Names) -> tuple[Read, tuple[Tree, ...]
     return Read(buffer, indices, ALWAYS if padded else access.guard, access.fill), nest(filler, axes, (), names)
 
 
-def _filler(user: Leaf, value: Expr, staged: Read, inside: set[Var]) -> Leaf:
+def _filler(user: Leaf, value: Expr, staged: Read, inside: set[Var], sparse: bool) -> Leaf:
     """The leaf that fills a buffer with a value. Where its user is masked, nothing is loaded."""
-    runs = user.guard.somewhere(inside)
+    runs = user.guard.somewhere(inside - staged.variables if sparse else inside)
     own, others = user.guard.separated(inside - staged.variables)
 
     def protected(access: Read) -> Expr:
@@ -173,7 +197,11 @@ def factor_reduction(
 
 
 def set_layout(program: Program, stage: str, order: Sequence[int], padding: int = 0, swizzle: int = 0) -> Program:
-    """Store a stage's tensors with their axes in another order, and `padding` unused elements after each row."""
+    """Store a stage's tensors with their axes in another order, and `padding` unused elements after each row.
+
+    A `swizzle` is for tensor cores: rows are cut into runs of that many bytes, whose chunks are spread over the banks
+    of shared memory, and the last two axes are stored as one panel of runs after another.
+    """
     leaf, _ = find_leaf(program, stage)
     shape = leaf.targets[0].shape
     if any(tensor in program.outputs for tensor in leaf.targets):
@@ -181,11 +209,19 @@ def set_layout(program: Program, stage: str, order: Sequence[int], padding: int 
     if not shape or sorted(order) != list(range(len(shape))) or padding < 0 or swizzle not in (0, 32, 64, 128):
         raise ScheduleError(f"cannot lay out {stage}: order its {len(shape)} axes, and swizzle by 0, 32, 64 or 128")
     *rows, row = (shape[axis] for axis in order)
-    laid = {t: Tensor(t.name, (*rows, row + padding), t.dtype, t.memory, swizzle) for t in leaf.targets}
+    shape, run = (*rows, row + padding), swizzle // leaf.targets[0].dtype.bytes
+    if swizzle:
+        if not rows or len(leaf.targets) > 1 or leaf.targets[0].memory is not Memory.SHARED:
+            raise ScheduleError(f"cannot swizzle {stage}: it must make one tensor of rows in shared memory")
+        shape = (*rows[:-1], ceil_div(shape[-1], run), ceil_div(rows[-1], PANEL_ROWS) * PANEL_ROWS, run)
+    laid = {t: Tensor(t.name, shape, t.dtype, t.memory, swizzle) for t in leaf.targets}
+
+    def placed(indices: Sequence[Index]) -> tuple[Index, ...]:
+        *outer, last = (indices[axis] for axis in order)
+        return (*outer[:-1], last // run, outer[-1], last % run) if swizzle else (*outer, last)
+
     rewriter = replacing_reads(
-        lambda r: (
-            replace(r, tensor=laid[r.tensor], indices=tuple(r.indices[n] for n in order)) if r.tensor in laid else r
-        )
+        lambda r: replace(r, tensor=laid[r.tensor], indices=placed(r.indices)) if r.tensor in laid else r
     )
 
     def change(user: Leaf) -> Leaf:
@@ -193,6 +229,6 @@ def set_layout(program: Program, stage: str, order: Sequence[int], padding: int 
             user = user.rewritten(rewriter)
         if user.targets[0] not in laid:
             return user
-        return replace(user, targets=tuple(laid.values()), indices=tuple(user.indices[axis] for axis in order))
+        return replace(user, targets=tuple(laid.values()), indices=placed(user.indices))
 
     return replace(program, body=tuple(mapped(tree, change) for tree in program.body))

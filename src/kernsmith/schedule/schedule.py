@@ -176,9 +176,9 @@ class Schedule:
         """Returns the new stages. The one that defines the original tensor keeps its name."""
         return [name for name in self._apply(rewrite.rewrite, stage, rule) if name in self.stages]
 
-    def stage_factor(self, stage: str, position: int, at: str, by: Sequence[str], panel: int = 0) -> str:
+    def stage_factor(self, stage: str, position: int, at: str, by: Sequence[str]) -> str:
         """Returns the stage that fills the buffer."""
-        return self._apply(hardware.stage_factor, stage, position, at, by, panel)[-1]
+        return self._apply(hardware.stage_factor, stage, position, at, by)[-1]
 
     def use_atom(self, stage: str, atom: str) -> None:
         self._apply(hardware.use_atom, stage, atom)

@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernsmith.emit.c.indices import Indices
-from kernsmith.emit.c.operations import bitcast, bits_of
+from kernsmith.emit.c.operations import bitcast, constant
 from kernsmith.emit.c.writer import Writer, unsigned
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import Memory, Read, Tensor
+from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.size import greatest, product
 
@@ -26,12 +27,9 @@ def is_packed(tensor: Tensor) -> bool:
 
 def run_length(tensor: Tensor, address: Index, lane: Var) -> int:
     """How many lanes one access to words serves; zero where elements must be taken one by one."""
-    if address.stride(lane) != 1 or tensor.dtype.bytes > WORD:
-        return 0
     sizes = (CHUNK, CHUNK // 2, WORD) if tensor.memory is not Memory.REGISTER else (WORD,)
-    first, lanes = address.substituted({lane: ZERO}), greatest(lane.extent)
-    runs = (size // tensor.dtype.bytes for size in sizes)
-    return next((run for run in runs if run > 1 and lanes % run == 0 and first % run == ZERO), 0)
+    runs = (size // tensor.dtype.bytes for size in sizes if tensor.dtype.bytes <= WORD)
+    return next((n for n in runs if n > 1 and greatest(lane.extent) % n == 0 and address.is_aligned_run(lane, n)), 0)
 
 
 class Buffers:
@@ -70,6 +68,10 @@ class Buffers:
             return self.unpacked(text, self._shift(tensor, address), tensor.dtype)
         return f"({text} != 0)" if tensor.dtype is DType.BOOL else text
 
+    def guarded(self, tensor: Tensor, address: Index, guard: Guard, fill: str) -> str:
+        element = self.load(tensor, address)
+        return element if guard.always else f"({self._indices.guard(guard)} ? {element} : {fill})"
+
     def store(self, tensor: Tensor, address: Index, value: str) -> str:
         place = self.place(tensor, address)
         if is_packed(tensor):
@@ -99,18 +101,29 @@ class Buffers:
     def _vector(self, words: Sequence[str]) -> str:
         return self._writer.dialect.words.format(count=len(words), items=", ".join(words)) if words[1:] else words[0]
 
-    def load_words(self, access: Read, address: Index, run: int) -> list[str]:
-        dtype, writer = access.dtype, self._writer
-        count = run * dtype.bytes // WORD
-        type, place = self._words(access.tensor, address, count)
+    def load_words(self, access: Read, lane: Var) -> list[str]:
+        """The words of an aligned run. One that is masked in part is loaded by elements."""
+        dtype, writer, (address,) = access.dtype, self._writer, access.indices
+        lanes, each = greatest(lane.extent), WORD // dtype.bytes
+        type, place = self._words(access.tensor, address.substituted({lane: ZERO}), lanes // each)
         if access.guard.always:
             name = writer.named(type, place)
         else:
-            fill = sum(bits_of(access.fill, dtype) << shift for shift in range(0, 8 * WORD, dtype.bits))
-            name, test = writer.fresh("v"), self._indices.guard(access.guard)
-            writer.line(f"{type} {name} = {self._vector([f'{fill}u'] * count)};")
-            writer.line(f"if ({test}) {name} = {place};")
-        return [f"{name}.{field}" for field in "xyzw"[:count]] if count > 1 else [name]
+            name, fill = writer.fresh("v"), constant(writer, access.fill, dtype)
+            writer.line(f"{type} {name} = {self._vector([self.packed([fill] * each, dtype)] * (lanes // each))};")
+            branches = [(access.guard.everywhere({lane}), place)]
+            if lane in access.guard.variables:
+                places = ({lane: Index.of(number)} for number in range(lanes))
+                items = [
+                    self.guarded(access.tensor, address.substituted(p), access.guard.substituted(p), fill)
+                    for p in places
+                ]
+                words = [self.packed(items[n : n + each], dtype) for n in range(0, lanes, each)]
+                branches.append((access.guard.somewhere({lane}), self._vector(words)))
+            writer.line(
+                " else ".join(f"if ({self._indices.guard(guard)}) {name} = {text};" for guard, text in branches)
+            )
+        return [f"{name}.{field}" for field in "xyzw"[: lanes // each]] if lanes > each else [name]
 
     def store_words(self, tensor: Tensor, address: Index, words: Sequence[str]) -> str:
         return f"{self._words(tensor, address, len(words))[1]} = {self._vector(words)};"

@@ -15,7 +15,7 @@ WRAPPING = (Op.ADD, Op.SUB, Op.MUL, Op.SHL)
 INFIX = {op: op.value for op in (*WRAPPING, Op.DIV, Op.AND, Op.OR, Op.XOR, Op.SHR)}
 
 
-def bits_of(value: Number, dtype: DType) -> int:
+def _bits_of(value: Number, dtype: DType) -> int:
     if not dtype.is_float:
         return int(value) % 2**dtype.bits
     with np.errstate(over="ignore"):
@@ -25,7 +25,7 @@ def bits_of(value: Number, dtype: DType) -> int:
 def constant(writer: Writer, value: Number, dtype: DType) -> str:
     if dtype is DType.BOOL:
         return "true" if value else "false"
-    bits = bits_of(value, dtype)
+    bits = _bits_of(value, dtype)
     if dtype.is_float and not dtype.is_half:
         rounded = np.array(bits, unsigned(dtype).numpy).view(dtype.numpy)[()]
         if not np.isfinite(rounded):

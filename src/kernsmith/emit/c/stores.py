@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernsmith.emit.c.indices import Indices
 from kernsmith.emit.c.memory import WORD, Buffers, run_length
@@ -65,10 +66,7 @@ class Values:
                 if words := self._loaded(node):
                     word, shift = divmod(self._number * node.dtype.bits, 8 * WORD)
                     return self.buffers.unpacked(words[word], str(shift), node.dtype)
-                element = self.buffers.load(tensor, address)
-                if guard.always:
-                    return element
-                return f"({self.indices.guard(guard)} ? {element} : {constant(self._writer, fill, node.dtype)})"
+                return self.buffers.guarded(tensor, address, guard, constant(self._writer, fill, node.dtype))
         raise TypeError(f"no text for {node!r}")
 
     def _loaded(self, access: Read) -> list[str]:
@@ -76,10 +74,14 @@ class Values:
         lane, (address,) = self._lane, access.indices
         if access not in self._words:
             self._words[access] = []
-            if lane and lane not in access.guard.variables and (run := run_length(access.tensor, address, lane)):
+            if lane and (run := run_length(access.tensor, address, lane)):
                 for first in range(0, greatest(lane.extent), run):
-                    start = address.substituted({lane: Index.of(first)})
-                    self._words[access] += self.buffers.load_words(access, start, run)
+                    part = Var(lane.name, run)
+                    places = {lane: part.index + first}
+                    piece = replace(
+                        access, indices=(address.substituted(places),), guard=access.guard.substituted(places)
+                    )
+                    self._words[access] += self.buffers.load_words(piece, part)
         return self._words[access]
 
     def store(self, store: Store) -> None:

@@ -38,7 +38,8 @@ class Matrix:
         return substituted(self.value, {self.axis: Index.of(along), self.term: Index.of(term)})
 
     def address(self, along: Index | int, term: Index | int) -> Index:
-        assert isinstance(element := self.at(along, term), Read)
+        element = self.at(along, term)
+        assert isinstance(element, Read)
         return flattened(element.indices, element.tensor.shape)
 
     @property
@@ -132,7 +133,7 @@ def _by_matrices(
         address = matrix.address(matrix.axis.index, matrix.term.index).substituted(
             {var: chunk.index * run + lane.index}
         )
-        return address.stride(lane) == 1 and (address - lane.index) % run == ZERO
+        return address.is_aligned_run(lane, run)
 
     transposed = not contiguous(matrix.term)
     if transposed and not (tensor.dtype.is_half and contiguous(matrix.axis)):

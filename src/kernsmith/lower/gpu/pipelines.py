@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Memory, Read, Tensor, holds, select
+from kernsmith.ir.expr import Apply, Const, Expr, Memory, Op, Read, Rewriter, Tensor, cast, holds, select
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var, flattened
 from kernsmith.ir.kernel import Role
@@ -16,6 +16,7 @@ from kernsmith.ir.size import greatest
 from kernsmith.lower.gpu.effects import Issue, accesses, barrier, instruction, ordering, relocated
 from kernsmith.targets.atoms import ATOMS
 
+WORD = 4
 VECTOR_SIZES = (4, 8, 16)
 
 
@@ -83,8 +84,9 @@ def _skewed(loop: Loop, copies: Sequence[Tree], rest: Sequence[Tree]) -> Loop:
         if isinstance(leaf, Leaf) and leaf.atom is not None:
             early += _asynchronous(leaf, path)
         elif isinstance(leaf, Leaf):
-            load, store = _through_registers(leaf, path)
-            early, late = early + [load], late + [store]
+            loads, store = _through_registers(leaf, path)
+            early += loads
+            late.append(store)
     start: list[Tree] = [barrier(Memory.SHARED), *at(early, turn.index)]
     if len(late) < len(copies):
         # Groups are counted, so every turn must close one.
@@ -93,14 +95,31 @@ def _skewed(loop: Loop, copies: Sequence[Tree], rest: Sequence[Tree]) -> Loop:
     return Loop(turn, (*start, *at(rest, turn.index - lead), *at(late, turn.index)))
 
 
-def _through_registers(leaf: Leaf, path: Path) -> tuple[Tree, Tree]:
-    """A copy as a load, and a store that can wait until the load is long done."""
+def _through_registers(leaf: Leaf, path: Path) -> tuple[list[Tree], Tree]:
+    """A copy as loads, and a store that waits for them much later. Till then nothing may need what they bring."""
     if any(loop.binding is Binding.SERIAL and loop.var.extent != 1 for loop in path):
         raise ScheduleError(f"{leaf.name} is fetched ahead into registers, so its loops must be unrolled or threads")
-    held = Tensor(f"{leaf.name}_held", tuple(loop.var.extent for loop in path), leaf.targets[0].dtype, Memory.REGISTER)
-    slot = tuple(loop.var.index for loop in path)
-    load, store = replace(leaf, targets=(held,), indices=slot), replace(leaf, values=(Read(held, slot),))
-    return rewrapped(path, load)[0], rewrapped(path, store)[0]
+    loads: list[Tree] = []
+
+    def held(access: Read) -> Expr:
+        loops = [loop for loop in path if loop.var in access.variables | leaf.guard.variables]
+        slot, dtype = tuple(loop.var.index for loop in loops), access.dtype
+        value: Expr = replace(access, guard=access.guard & leaf.guard)
+        address = flattened(access.indices, access.tensor.shape)
+        each = WORD // dtype.bytes
+        by_words = loops and loops[-1].binding is Binding.VECTOR and address.is_aligned_run(loops[-1].var, max(each, 1))
+        # Packing small elements into a word would wait for each.
+        spread = each > 1 and not by_words and dtype is not DType.BOOL
+        if spread:
+            value = cast(Apply(Op.BITCAST, (value,), DType(f"uint{dtype.bits}")), DType.UINT32)
+        tensor = Tensor(f"{leaf.name}_held", tuple(loop.var.extent for loop in loops), value.dtype, Memory.REGISTER)
+        guard = leaf.guard.somewhere({loop.var for loop in path})
+        loads.extend(rewrapped(loops, Leaf(leaf.name, (tensor,), slot, (value,), guard)))
+        result = Read(tensor, slot)
+        return Apply(Op.BITCAST, (cast(result, DType(f"uint{dtype.bits}")),), dtype) if spread else result
+
+    hold = Rewriter(lambda node: held(node) if isinstance(node, Read) and not node.children else node)
+    return loads, rewrapped(path, replace(leaf, values=tuple(map(hold, leaf.values))))[0]
 
 
 def _asynchronous(leaf: Leaf, path: Path) -> Sequence[Tree]:
@@ -109,7 +128,7 @@ def _asynchronous(leaf: Leaf, path: Path) -> Sequence[Tree]:
     lanes, first = greatest(lane.extent), {lane: ZERO}
     ends = Read(target, leaf.indices), Read(access.tensor, access.indices)
     addresses = [flattened(end.indices, end.tensor.shape) for end in ends]
-    whole = all(a == a.substituted(first) + lane.index and a.substituted(first) % lanes == ZERO for a in addresses)
+    whole = lanes == 1 or all(address.is_aligned_run(lane, lanes) for address in addresses)
     size = lanes * target.dtype.bytes
     if not whole or size not in VECTOR_SIZES or lane in leaf.guard.variables | access.guard.variables:
         raise ScheduleError(f"{leaf.atom} needs {leaf.name} in aligned, unmasked vectors of 4, 8 or 16 bytes")

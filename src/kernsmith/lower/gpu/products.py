@@ -1,4 +1,4 @@
-"""Turns the nest of a product atom into its instruction, with the loads of its operands and the waits for its result."""
+"""Turns the nest of a product atom into its instruction, the loads of its operands and the waits for its result."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from kernsmith.spaces.gpu.contraction import SKINNY, contraction
 from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.rows import recurrent, rows
 from kernsmith.spaces.groups import Group, Recurrent, epilogue_of, groups
-from kernsmith.spaces.nest import Nest, size
+from kernsmith.spaces.nest import Nest, size, split_by_digits
 from kernsmith.targets.hardware import Gpu
 
 
@@ -39,4 +39,6 @@ def _one_by_one(schedule: Schedule, gpu: Gpu, stages: Sequence[str]) -> None:
 
 
 def _single(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
-    (contraction if Nest.of(schedule, stage).sides() else reduction)(schedule, gpu, stage, epilogue)
+    (contraction if split_by_digits(schedule, Nest.of(schedule, stage)).sides() else reduction)(
+        schedule, gpu, stage, epilogue
+    )

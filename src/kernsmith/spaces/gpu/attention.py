@@ -14,7 +14,7 @@ from kernsmith.ir.expr import Memory, Op, reads
 from kernsmith.ir.index import Var
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.copies import by_box, by_threads, has_atom, is_box, operands, runs_along, staged
+from kernsmith.spaces.gpu.copies import by_box, by_threads, has_atom, is_box, operands, padded, runs_along, swizzled
 from kernsmith.spaces.gpu.engines import WARP, Engine, engines
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, load_quads, on_tensor_cores, on_threads
@@ -166,7 +166,7 @@ def _in_registers(
         bulk &= is_box(value, loops) and runs_along(value, loops[-1])
         orders.append(order)
     for (inner, position, _, at), order in zip(fetched, orders, strict=True):
-        copy = staged(schedule, inner.stage, position, at, order)
+        copy = swizzled(schedule, inner.stage, position, at, order)
         if bulk:
             by_box(schedule, copy, at)
         else:
@@ -204,9 +204,7 @@ def _in_shared_memory(
     most = min(gpu.max_threads, 256, math.prod(_shape(schedule, products[0])))
     threads = schedule.choose("threads", [min(n, most) for n in (128, 256, 64)])
     for inner, position, own, at in _operands(schedule, products, item, stream):
-        copy = schedule.stage_factor(inner.stage, position, at, [inner.terms, own])
-        schedule.set_layout(copy, [0, 1], padding=4)
-        by_threads(schedule, gpu, copy, at, threads)
+        by_threads(schedule, gpu, padded(schedule, inner.stage, position, at, [inner.terms, own]), at, threads)
     for inner in products:
         rows, columns = _shape(schedule, inner)
         each = max(rows * ceil_power(columns) // threads, 1)

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from kernsmith.ir.expr import Expr, Read, factors, reads
 from kernsmith.ir.guard import Guard
-from kernsmith.ir.index import ZERO, Var, flattened
+from kernsmith.ir.index import ZERO, Index, Var, flattened
 from kernsmith.ir.size import divide, greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, bind_all, dealt, fused
-from kernsmith.spaces.nest import Nest, names, stride
+from kernsmith.spaces.nest import IRREGULAR, Nest, names, stride
 from kernsmith.targets.atoms import ATOMS, operand_of
 from kernsmith.targets.hardware import Gpu
 
+WORD = 4
 MAX_BOX_AXES = 5
 SWIZZLES = (128, 64, 32)
 
@@ -35,13 +36,15 @@ def axis_of(value: Expr, var: Var) -> int | None:
     return axes[0] if len(axes) == 1 and value.indices[axes[0]].stride(var) in (1, 2) else None
 
 
-def is_box(value: Expr, loops: Sequence[Var]) -> bool:
+def is_box(value: Expr, loops: Sequence[Var], more_axes: int = 0) -> bool:
     """Whether a tile along these loops is a box of a tensor, with zeros only outside the tensor."""
     axes = [axis_of(value, var) for var in loops]
     if not isinstance(value, Read) or None in axes or len(set(axes)) < len(axes):
         return False
     shape = value.tensor.shape
-    small = sum(extent != 1 for extent in shape) <= MAX_BOX_AXES and all(greatest(extent) < 2**31 for extent in shape)
+    small = sum(extent != 1 for extent in shape) + more_axes <= MAX_BOX_AXES and all(
+        greatest(extent) < 2**31 for extent in shape
+    )
     return small and value.guard.given(Guard.inside(value.indices, shape)).always
 
 
@@ -53,19 +56,27 @@ def runs_along(value: Expr, var: Var) -> bool:
     return divide(value.tensor.shape[-1], unit)[1] == 0 and (index - var.index) % unit == ZERO
 
 
-def staged(schedule: Schedule, stage: str, position: int, at: str, by: Sequence[str]) -> str:
-    """Stage a factor for tensor cores: in swizzled panels along the last loop."""
+def swizzled(schedule: Schedule, stage: str, position: int, at: str, by: Sequence[str]) -> str:
+    """Stage a factor for tensor cores: in panels as wide as the last loop allows."""
     size, length = operands(schedule, stage)[position].dtype.bytes, greatest(schedule.counter(by[-1]).extent)
-    swizzle = next(row for row in SWIZZLES if length * size % row == 0)
-    copy = schedule.stage_factor(stage, position, at, by, swizzle // size)
-    schedule.set_layout(copy, list(range(len(by) + 1)), swizzle=swizzle)
+    copy = schedule.stage_factor(stage, position, at, by)
+    schedule.set_layout(copy, list(range(len(by))), swizzle=next(row for row in SWIZZLES if length * size % row == 0))
+    return copy
+
+
+def padded(schedule: Schedule, stage: str, position: int, at: str, by: Sequence[str]) -> str:
+    """Stage a factor for threads: rows are one vector longer, so that a column is spread over the banks."""
+    copy = schedule.stage_factor(stage, position, at, by)
+    schedule.set_layout(copy, [0, 1], padding=4)
     return copy
 
 
 def by_box(schedule: Schedule, copy: str, at: str, shape: Sequence[int] = ()) -> None:
-    """Leave a panel to the copy engine. Its rows may stand for a patch of several axes, with this `shape`."""
-    *panels, rows, _ = (loop.name for loop in Nest.of(schedule, copy, at).loops)
-    bind_all(schedule, "unrolled", panels)
+    """Leave each panel to the copy engine. Its rows may stand for a patch of several axes, with this `shape`."""
+    *outer, rows, last = names(Nest.of(schedule, copy, at).spatial)
+    panel, run = schedule.split(last, greatest(schedule.stage(copy).targets[0].shape[-1]))
+    schedule.reorder(panel, rows, run)
+    bind_all(schedule, "unrolled", [*outer, panel])
     if len(shape) > 1:
         schedule.split(rows, *shape[1:])
     schedule.use_atom(copy, "tma")
@@ -74,30 +85,38 @@ def by_box(schedule: Schedule, copy: str, at: str, shape: Sequence[int] = ()) ->
 def by_threads(schedule: Schedule, gpu: Gpu, copy: str, at: str, threads: int) -> None:
     """Share a copy among a block's threads, with neighbours on neighbouring elements of the source."""
     nest = Nest.of(schedule, copy, at)
-    leaf, loops = nest.leaf, [var for var in nest.spatial if var.extent != 1]
-    source = max(reads(*leaf.values), key=nest.footprint)
-    last = min(reversed(loops), key=lambda var: stride(source.tensor, source.indices, var) or 1 << 50)
+    leaf, source = nest.leaf, max(reads(*nest.leaf.values), key=nest.footprint)
+    last = min(reversed(nest.spatial), key=lambda var: stride(source.tensor, source.indices, var) or IRREGULAR)
     order = [*(var for var in nest.spatial if var is not last), last]
     schedule.reorder(*names(order))
-    size = leaf.targets[0].dtype.bytes
-    widths = [n for n in (16, 8, 4, 2, 1) if n * size <= VECTOR_BYTES and greatest(last.extent) % n == 0]
-    widths = [n for n in widths if n == 1 or n * threads <= nest.points or n * size <= 4]
-    guards = (leaf.guard, source.guard)
-    width = next(n for n in widths if n == 1 or _is_aligned(source, guards, last, n))
-    asynchronous = leaf.values == (source,) and source.fill == 0 and not source.children and width * size >= 4
-    asynchronous &= width == 1 or _is_aligned(Read(leaf.targets[0], leaf.indices), (), last, width)
-    if width * size < 4 and nest.output_stride(last) == 1:
-        width = next(n for n in widths if n * size <= (4 if leaf.values == (source,) else VECTOR_BYTES))
+    target, size = Read(leaf.targets[0], leaf.indices), leaf.targets[0].dtype.bytes
+    widths = [n for n in (16, 8, 4, 2) if n * size <= VECTOR_BYTES and greatest(last.extent) % n == 0]
+    widths = [n for n in widths if n * threads <= nest.points or n * size <= WORD]
+    width = next((n for n in widths if _is_aligned(source, last, n)), 1)
+    whole = _is_aligned(target, last, width) and _is_whole(leaf.guard & source.guard, last, width)
+    plain = leaf.values == (source,) and source.fill == 0 and not source.children
+    asynchronous = plain and (whole or width == 1) and width * size >= WORD and has_atom(gpu, "cp.async")
+    if width * size < WORD:
+        # Shared memory is written by whole words even where the source is read by elements.
+        width = next((n for n in widths if n * size <= WORD and _is_aligned(target, last, n)), width)
     turn, _, _ = dealt(schedule, fused(schedule, order), threads, width)
     schedule.bind(turn, "unrolled")
-    if asynchronous and has_atom(gpu, "cp.async"):
+    if asynchronous:
         schedule.use_atom(copy, "cp.async")
 
 
-def _is_aligned(access: Read, guards: Sequence[Guard], var: Var, width: int) -> bool:
-    """Whether each run of `width` steps of a loop is one aligned vector, masked as a whole."""
+def _in_runs(var: Var, width: int) -> tuple[dict[Var, Index], Var]:
     run, lane = Var("run", greatest(var.extent) // width), Var("lane", width)
-    parts = {var: run.index * width + lane.index}
-    address = flattened(access.indices, access.tensor.shape).substituted(parts)
-    whole = all(lane not in guard.substituted(parts).variables for guard in guards)
-    return whole and address.stride(lane) == 1 and (address - lane.index) % width == ZERO
+    return {var: run.index * width + lane.index}, lane
+
+
+def _is_aligned(access: Read, var: Var, width: int) -> bool:
+    """Whether each run of `width` steps of a loop is one aligned vector."""
+    runs, lane = _in_runs(var, width)
+    return flattened(access.indices, access.tensor.shape).substituted(runs).is_aligned_run(lane, width)
+
+
+def _is_whole(guard: Guard, var: Var, width: int) -> bool:
+    """Whether a guard masks each such run as a whole."""
+    runs, lane = _in_runs(var, width)
+    return lane not in guard.substituted(runs).variables

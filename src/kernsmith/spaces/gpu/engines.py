@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import factors
@@ -118,19 +117,25 @@ def warp_grid(rows: int, columns: int) -> tuple[int, int]:
     return down, across
 
 
-@lru_cache(4096)
-def patch(extents: Sequence[int], most: int) -> tuple[int, tuple[int, ...]]:
-    """The fewest boxes of at most `most` points that cover these extents, and the smallest shape that does it."""
-    if not extents:
-        return 1, ()
-    *outer, last = extents
-    widths = {math.ceil(last / count) for count in range(math.ceil(last / most), last + 1)}
-    covers = ((w, *patch(tuple(outer), most // w)) for w in widths)
-    count, _, _, shape = min((math.ceil(last / w) * n, w * math.prod(rest), -w, (*rest, w)) for w, n, rest in covers)
-    return count, shape
+def thread_count(gpu: Gpu, engine: Engine, rows: int, columns: int) -> int:
+    if engine.family == "wgmma":
+        return WARPGROUP * min(rows // 64, 2)
+    if engine.family == "mma":
+        return WARP * math.prod(warp_grid(rows, columns))
+    return rows * columns // math.prod(thread_tile(gpu, rows, columns))
 
 
-def cycles(gpu: Gpu, engine: Engine, tiles: int, shape: tuple[int, int], depth: int, split: int) -> float:
+def cycles(
+    gpu: Gpu,
+    engine: Engine,
+    tiles: int,
+    shape: tuple[int, int],
+    depth: int,
+    split: int,
+    bulk: bool,
+    gathers: int,
+    scattered: bool,
+) -> float:
     """About the time of a kernel with this many tiles, each shared by `split` blocks."""
     rows, columns = shape
     clustered = 1 < split <= gpu.max_cluster
@@ -139,9 +144,10 @@ def cycles(gpu: Gpu, engine: Engine, tiles: int, shape: tuple[int, int], depth: 
     load, terms = math.ceil(tiles * split / processors), math.ceil(depth / split)
     crowd = min(tiles * split / gpu.processors, 1)
     rate = BYTES_A_CYCLE + (CROWDED_BYTES_A_CYCLE - BYTES_A_CYCLE) * crowd
-    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate
+    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate * (1 if bulk else 1.5) + gathers / 4
     compute = engine.step_cycles(gpu, rows, columns)
     each = terms * (max(compute, fetch) + 0.2 * min(compute, fetch)) + rows * columns / 14 + 150
     if split > 1:
         each += rows * columns / 8
-    return load * each + (0 if split == 1 else CLUSTER_EXCHANGE if clustered else SECOND_KERNEL) + engine.split * 4000
+    total = load * each + (0 if split == 1 else CLUSTER_EXCHANGE if clustered else SECOND_KERNEL) + engine.split * 4000
+    return total * (1 + 0.1 * scattered)

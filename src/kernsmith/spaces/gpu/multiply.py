@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kernsmith.ir.expr import Memory
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.engines import WARP, WARPGROUP, Engine, thread_tile, warp_grid
+from kernsmith.spaces.gpu.engines import Engine
 from kernsmith.spaces.gpu.tiles import bind_all
 from kernsmith.targets.hardware import Gpu
 
@@ -23,13 +23,6 @@ class Inner:
     columns: str
     terms: str
     passes: Sequence[str] = ()
-
-
-def thread_count(gpu: Gpu, engine: Engine, rows: int, columns: int) -> int:
-    if engine.family == "wgmma":
-        return WARPGROUP * min(rows // 64, 2)
-    down, across = warp_grid(rows, columns) if engine.family == "mma" else thread_tile(gpu, rows, columns)
-    return WARP * down * across if engine.family == "mma" else rows * columns // (down * across)
 
 
 def on_tensor_cores(

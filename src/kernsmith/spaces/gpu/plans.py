@@ -1,0 +1,160 @@
+"""The ways in which an engine can tile a contraction, ranked by a model of their time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from kernsmith.ir.expr import Expr, Read, reads
+from kernsmith.ir.index import Var
+from kernsmith.schedule import Schedule
+from kernsmith.spaces.gpu.copies import axis_of, has_atom, is_box, operands, runs_along
+from kernsmith.spaces.gpu.engines import Engine, cycles, thread_count
+from kernsmith.spaces.gpu.tiles import ceil_power
+from kernsmith.spaces.nest import Nest, Sides, is_constant, size
+from kernsmith.targets.hardware import Gpu
+
+MAX_PLANS = 24
+MAX_BOX = 256  # Elements that a box may span along an axis, those that it steps over included.
+RESERVED_BYTES = 3072  # Of shared memory: barriers, and the alignment of buffers.
+SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+
+
+class Plan(NamedTuple):
+    side: int  # Which of the contraction's `sides`.
+    rows: int  # The most in a tile.
+    columns: int
+    split: int  # The blocks that share a tile's terms.
+
+
+class Cover(NamedTuple):
+    """The tiles along one side: their number, the extents of one, and its points rounded up to suit the engine."""
+
+    count: int
+    patch: tuple[int, ...]
+    points: int
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The rows or the columns of a contraction, and how their operand is fetched."""
+
+    loops: Sequence[Var]
+    turned: bool = False  # It lies along these loops in memory, and not along the terms.
+    patched: bool = False  # A tile is a box, with an axis for each loop.
+    step: int = 1  # The longest step that a loop takes through a box.
+    gathered: bool = False  # Threads must fetch it element by element.
+
+    def cover(self, most: int, granule: int) -> Cover:
+        granule = max(granule, 16 * self.turned)
+        if self.patched:
+            count, shape = _patch(tuple(size([var]) for var in self.loops), most, MAX_BOX // self.step)
+            return Cover(count, shape, math.ceil(math.prod(shape) / granule) * granule)
+        most = min(math.ceil(most / granule) * granule, MAX_BOX // self.step)
+        points = max(min(most, ceil_power(size(self.loops))), granule)
+        return Cover(math.ceil(size(self.loops) / points), (points,), points)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How an engine meets a contraction whose columns are chosen."""
+
+    edges: tuple[Edge, Edge]
+    along_one: bool  # A step's terms run along the longest loop of the depth, and not along all of them as one.
+    bulk: bool = False  # The copy engine brings both operands.
+
+
+@lru_cache(4096)
+def _patch(extents: tuple[int, ...], most: int, longest: int) -> tuple[int, tuple[int, ...]]:
+    """The fewest boxes of at most `most` points that cover these extents, and the smallest shape that does it."""
+    if not extents:
+        return 1, ()
+    last = extents[-1]
+    widths = {math.ceil(last / math.ceil(last / width)) for width in range(1, min(most, longest, last) + 1)}
+    covers = ((w, *_patch(extents[:-1], most // w, longest)) for w in widths)
+    count, _, _, shape = min((math.ceil(last / w) * n, w * math.prod(rest), -w, (*rest, w)) for w, n, rest in covers)
+    return count, shape
+
+
+def longest(loops: Sequence[Var]) -> Var:
+    return max(loops, key=lambda var: size([var]))
+
+
+def is_weight(schedule: Schedule, value: Expr) -> bool:
+    """Whether a factor can be packed into any layout when compiling."""
+    return isinstance(value, Read) and not value.children and is_constant(schedule, value.tensor)
+
+
+def form_of(schedule: Schedule, gpu: Gpu, stage: str, sides: Sides, engine: Engine) -> Form:
+    values, term = [value for value in operands(schedule, stage) if reads(value)], longest(sides.depth)
+    length = size([term])
+    along_one = length >= 0.7 * math.ceil(length / engine.terms) * engine.terms and length >= min(8, size(sides.depth))
+    along_one &= all(isinstance(value, Read) for value in values) or len(sides.depth) == 1
+    if engine.family == "fma":
+        return Form((Edge(sides.rows), Edge(sides.columns)), along_one)
+    both = sides.rows, sides.columns
+    values = [next(value for value in values if not value.variables.isdisjoint(loops)) for loops in both]
+    weights = [is_weight(schedule, value) and isinstance(term.extent, int) for value in values]
+    bulk = along_one and engine.family == "wgmma" and has_atom(gpu, "tma")
+    bulk &= all(
+        weight or _boxes(v, loops, term, engine) for weight, v, loops in zip(weights, values, both, strict=True)
+    )
+
+    def edge(loops: Sequence[Var], value: Expr, weight: bool) -> Edge:
+        if weight or not isinstance(value, Read):
+            return Edge(loops, gathered=not weight)
+        turned = engine.dtype.is_half and len(loops) == 1 and runs_along(value, loops[0])
+        step = 2 if bulk and any(index.stride(var) == 2 for index in value.indices for var in loops) else 1
+        return Edge(
+            loops, turned, bulk and len(loops) > 1, step, not turned and (not along_one or axis_of(value, term) is None)
+        )
+
+    left, right = map(edge, both, values, weights)
+    return Form((left, right), along_one, bulk)
+
+
+def _boxes(value: Expr, loops: Sequence[Var], term: Var, engine: Engine) -> bool:
+    """Whether the copy engine can bring a factor's tiles, if need be from a copy with the terms last."""
+    axis = axis_of(value, term)
+    if axis is None or not isinstance(value, Read) or not is_box(value, [*loops, term], engine.split):
+        return False
+    index, extent = value.indices[axis], value.tensor.shape[axis]
+    if not isinstance(extent, int) and not runs_along(value, term):
+        return engine.dtype.is_half and len(loops) == 1 and runs_along(value, loops[0]) and index.var is term
+    # The zeros past the last term must be those past the end of an axis.
+    whole_steps = isinstance(term.extent, int) and term.extent % engine.terms == 0
+    return index.var is term or (whole_steps and index.is_aligned_run(term, engine.terms // 2))
+
+
+def sums_bytes(nest: Nest, rows: int, columns: int) -> int:
+    """The shared memory that a tile of results takes."""
+    return (rows + 8) * (columns + 8) * nest.leaf.targets[0].dtype.bytes
+
+
+def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tuple[float, Plan]]:
+    """The plans that fit the target, each with its modelled time, best first."""
+    found: dict[tuple[object, ...], tuple[float, Plan]] = {}
+    room = gpu.max_shared_bytes - RESERVED_BYTES
+    widest = max(value.dtype.bytes for value in operands(schedule, nest.name))
+    for side, sides in enumerate(nest.sides()):
+        if not sides.rows:
+            continue
+        form, depth = form_of(schedule, gpu, nest.name, sides, engine), size(sides.depth)
+        fixed = all(isinstance(var.extent, int) for var in sides.depth)
+        scattered = nest.output_stride(sides.columns[-1]) != 1
+        for most in engine.shapes():
+            down, across = map(Edge.cover, form.edges, most, engine.granules)
+            shape, tiles = (down.points, across.points), size(sides.batch) * down.count * across.count
+            two_steps = 2 * (sum(shape) + 8) * engine.terms * widest * max(len(nest.leaf.reads) - 1 + engine.split, 1)
+            if two_steps > room or thread_count(gpu, engine, *shape) > gpu.max_threads:
+                continue
+            gathers = sum(points for points, edge in zip(shape, form.edges, strict=True) if edge.gathered)
+            for split in SPLITS if fixed else SPLITS[:1]:
+                worthwhile = depth >= 8 * engine.terms * split and tiles * split <= 4 * gpu.processors
+                if split == 1 or (worthwhile and (split > gpu.max_cluster or sums_bytes(nest, *shape) <= room)):
+                    time = cycles(gpu, engine, tiles, shape, depth, split, form.bulk, gathers, scattered)
+                    found.setdefault((side, down, across, split), (time, Plan(side, *most, split)))
+    return sorted(found.values())[:MAX_PLANS]
