@@ -11,8 +11,6 @@ from benchmarks.cases import Case
 from benchmarks.models import MODELS
 from kernsmith.frontends.workloads import YOLO_LAYERS
 
-_LAYERS = range(1, len(YOLO_LAYERS) + 1)
-
 
 def product(kind: str, m: int, k: int, n: int, dtype: str = "float32") -> Case:
     return Case(_named(f"{kind} {m}x{k}x{n}", dtype), kind, {"m": m, "k": k, "n": n}, dtype)
@@ -20,7 +18,7 @@ def product(kind: str, m: int, k: int, n: int, dtype: str = "float32") -> Case:
 
 def yolo_layer(number: int, dtype: str = "float32") -> Case:
     """Float16 is channels last."""
-    channels, size, filters, kernel, stride = YOLO_LAYERS[number - 1]
+    channels, size, filters, kernel, stride = YOLO_LAYERS[number]
     parameters = {"channels": channels, "size": (size, size), "filters": filters, "kernel": kernel, "stride": stride}
     return Case(_named(f"yolo C{number:02}", dtype), "conv", parameters | {"channels_last": dtype == "float16"}, dtype)
 
@@ -97,10 +95,10 @@ def _named(name: str, dtype: str) -> str:
 
 _FIXED: dict[str, Callable[[], list[Case]]] = {
     "operators": operator_set,
-    "yolo": lambda: [yolo_layer(number) for number in _LAYERS],
+    "yolo": lambda: [yolo_layer(number) for number in YOLO_LAYERS],
     "models": lambda: [Case(name, name) for name in MODELS],
     "gpu-linear": gpu_linear_layers,
-    "gpu-yolo": lambda: [yolo_layer(number, dtype) for dtype in ("float32", "float16") for number in _LAYERS],
+    "gpu-yolo": lambda: [yolo_layer(number, dtype) for dtype in ("float32", "float16") for number in YOLO_LAYERS],
     "gpu-attention": lambda: [
         attention(n, causal, "float16") for causal in (False, True) for n in (128, 512, 1024, 4096)
     ],
