@@ -42,13 +42,11 @@ def test_half_sums_accumulate_in_float32(target):
 
 
 def test_indices_pass_two_to_the_31(target):
-    # The sum of a column and a row is never stored: its flat positions are only compared.
     rows, columns = np.arange(65536).astype(np.int8)[:, None], np.arange(32769).astype(np.int8)[None]
-
-    def last_elements(a, b):
-        return ops.slice(ops.flatten(ops.add(a, b)), 0, 65536 * 32769 - 40000)
-
-    assert_array_equal(run(last_elements, rows, columns, target=target), (rows[-2:] + columns).ravel()[-40000:])
+    a, b = (ks.placeholder(array.shape, "int8") for array in (rows, columns))
+    result = ks.compile(ks.function([a, b], [ops.add(a, b)]), target)(rows, columns)
+    sampled = [0, 1, 32767, 32768, 65533, 65534, 65535]
+    assert_array_equal(result[sampled], rows[sampled] + columns)
 
 
 def test_many_rows_pass_a_launch_limit(target):
