@@ -7,7 +7,6 @@ import json
 import statistics
 import subprocess
 import tempfile
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import Case
-
-SETTLE_SECONDS = 0.05  # For the last side's threads to stop spinning.
 
 
 @dataclass
@@ -81,7 +78,6 @@ def measure(case: Case, sides: list[Side], settings: dict[str, Any], rounds: int
         first = number % len(sides)
         for side in sides[first:] + sides[:first]:
             if (result := results[side.name]).error is None:
-                time.sleep(SETTLE_SECONDS)
                 reply = side.ask({"round": seconds})
                 result.error = reply.get("error")
                 result.rounds += [] if result.error else [reply["seconds"]]

@@ -38,17 +38,22 @@ def cells(case: str, sides: dict[str, Result]) -> list[str]:
     return [case, *map(time, sides.values()), f"{ratio:.2f}x" if ratio else "-"]
 
 
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its heading, with names on the left and numbers on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for name, *numbers in (rows[0], ["-" * width for width in widths], *rows[1:]):
+        padded = [name.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=True))]
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)
+
+
 def table(results: Results) -> str:
     """Markdown, with the worst ratio first."""
     order = sorted(results, key=lambda case: ratios(results[case]).get(BEST, 0))
     rows = [["Case", *results[order[0]], "Against the best"], *(cells(case, results[case]) for case in order)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["Microseconds for a call, with the tuning time in brackets. Above 1x, kernsmith is faster.", ""]
-    for name, *numbers in rows:
-        padded = [name.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=True))]
-        lines.append(f"| {' | '.join(padded)} |")
-    lines.append("")
+    caption = "Microseconds for a call, with the tuning time in brackets. Above 1x, kernsmith is faster."
+    lines = [caption, "", markdown(rows), ""]
     for peer, (mean, count) in geometric_means(results).items():
         lines.append(f"Geometric mean against {peer}: {mean:.2f}x, over {count} of {len(results)} cases")
     for case, sides in results.items():

@@ -18,6 +18,8 @@ from benchmarks.sides import SIDES, Job
 
 CALLS_IN_A_GRAPH = 20
 WARM_UP_SECONDS = 0.03
+SETTLE_SECONDS = 0.02
+LONGEST_SPIN_SECONDS = 3
 
 Clock = Callable[[], float]  # Makes the call, and gives the seconds that it took.
 
@@ -58,6 +60,15 @@ def one_round(clock: Clock, seconds: float) -> float:
     return statistics.median(times)
 
 
+def settle() -> None:
+    """Wait until this process's thread pools stop spinning, so that the next side has the cores to itself."""
+    for _ in range(round(LONGEST_SPIN_SECONDS / SETTLE_SECONDS)):
+        before = time.process_time()
+        time.sleep(SETTLE_SECONDS)
+        if time.process_time() - before < 0.05 * SETTLE_SECONDS:
+            return
+
+
 def prepare(side: str, job: Job) -> tuple[Clock, dict[str, Any]]:
     started = time.perf_counter()
     prepared = SIDES[side](job)
@@ -88,6 +99,7 @@ def serve(side: str) -> None:
                 reply = {"seconds": one_round(clock, request["round"])}
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"}
+        settle()
         print(json.dumps(reply), file=replies, flush=True)
 
 
