@@ -82,3 +82,19 @@ def test_the_space_takes_a_whole_module_that_no_graph_pass_has_prepared(kind, se
     schedule = ks.Schedule(module)
     default_space(schedule)
     assert_matches_reference(ks.compile(schedule), module, seed)
+
+
+def test_rows_too_long_for_a_scratch_area_are_taken_stage_by_stage():
+    x = ks.placeholder((2, ks.dim("length", max=2**29, min=1)), name="x")
+    result = ks.compile(ks.function([x], [ks.ops.softmax(x)]))(np.zeros((2, 1000), "float32"))
+    np.testing.assert_allclose(result, 0.001, rtol=1e-6)
+
+
+def test_a_constant_cut_to_a_run_time_size_is_packed_in_vectors_at_each_call():
+    x, table = ks.placeholder((40, ks.dim("length", max=90, min=1)), name="x"), weights(90, 50)
+    k = ks.reduce_axis(x.shape[1])
+    module = ks.function([x], [ks.compute((40, 50), lambda i, j: ks.sum(x[i, k] * table[k, j], axis=k))])
+    scheduled = ks.apply_database(module)
+    ((program, _),) = scheduled.programs.values()
+    assert all(program.places[leaf.name][1][-1].binding is Binding.VECTOR for leaf in program.leaves)
+    assert_matches_reference(ks.compile(scheduled), module)

@@ -29,7 +29,7 @@ def example_inputs(executable: Executable, given: Mapping[str, Array], sizes: Ma
         raise Error(f"the executable has no run-time size {min(unknown)!r}: it has {', '.join(dims) or 'none'}")
     chosen = {dims[name]: size for name, size in sizes.items()}
     for port in executable.inputs:
-        for extent, length in zip(port.shape, np.shape(given.get(port.name)), strict=False):
+        for extent, length in zip(port.shape, given[port.name].shape if port.name in given else (), strict=False):
             if str(extent) in dims:
                 chosen.setdefault(dims[str(extent)], length)
     for dim, size in chosen.items():

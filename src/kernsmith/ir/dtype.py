@@ -53,8 +53,11 @@ class DType(Enum):
             # Slow to import, and most programs never need it.
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(str(self))
+            kind: Any = ml_dtypes.bfloat16
+        else:
+            kind = str(self)
+        dtype: np.dtype[Any] = np.dtype(kind)
+        return dtype
 
     @property
     def arithmetic(self) -> DType:

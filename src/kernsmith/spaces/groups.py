@@ -142,7 +142,7 @@ def _producers(
     rows = nest.spatial
     counters: dict[Leaf, dict[Var, Var | None]] = {root: {row: row for row in rows}}
     # An epilogue that reads the root directly may read its producers too.
-    for leaf, access in ((leaf, r) for leaf in epilogue for r in leaf.reads if r.tensor in root.targets):
+    for leaf, access in [(each, r) for each in epilogue for r in each.reads if r.tensor in root.targets]:
         counters[leaf] = dict.fromkeys(rows) | {
             own.var: index.var for own, index in zip(root.indices, access.indices, strict=True) if own.var
         }

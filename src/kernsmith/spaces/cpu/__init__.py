@@ -1,5 +1,6 @@
 """The spaces for processors, picked by each group's structure."""
 
+from kernsmith.ir.program import leaves
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.contraction import contraction
 from kernsmith.spaces.cpu.products import ranked_sides
@@ -25,6 +26,16 @@ def cpu_space(schedule: Schedule, cpu: Cpu) -> None:
         schedule.choose("fallback", [True])
         for stage in (*group.producers, group.root, *group.epilogue):
             vectorise(schedule, cpu, stage)
+    # A copy of constants that depends on a run-time size cannot be made when compiling after all.
+    program = schedule.program
+    for tree in program.body:
+        (leaf, *others) = leaves(tree)
+        if (
+            not others
+            and tree not in program.prepared
+            and all(schedule.binding(x) == "serial" for x in schedule.loops(leaf.name))
+        ):
+            vectorise(schedule, cpu, leaf.name)
 
 
 def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:

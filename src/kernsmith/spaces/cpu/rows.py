@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.expr import Op
 from kernsmith.ir.index import Var
-from kernsmith.ir.size import typical
+from kernsmith.ir.size import greatest, typical
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.products import inner_contraction, ranked_sides
 from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, choose_tile, lanes_for, tiles_by_speed
@@ -14,6 +15,8 @@ from kernsmith.spaces.cpu.vectors import is_costly, vectorise
 from kernsmith.spaces.groups import Group, epilogue_of, take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
+
+LONGEST_SLICE = 1 << 23  # Elements of one stage in a work item.
 
 
 def rows(schedule: Schedule, cpu: Cpu, group: Group) -> None:
@@ -45,6 +48,8 @@ def rows(schedule: Schedule, cpu: Cpu, group: Group) -> None:
         row_axes[root.name] = 0
     for stage in reversed(group.producers):
         schedule.compute_at(stage, item)
+    if any(greatest(schedule.stage(stage).targets[0].size) > LONGEST_SLICE for stage in group.producers):
+        raise ScheduleError(f"the rows of {root.name} are too long to keep one for each thread")
     if across:
         for stage, axis in row_axes.items():
             schedule.set_layout(stage, sorted(range(len(schedule.stage(stage).indices)), key=lambda n: n == axis))
