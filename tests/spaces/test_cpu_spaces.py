@@ -1,6 +1,7 @@
 """Every point of the CPU spaces is right, and the defaults are the kernels that they are meant to be."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -98,3 +99,18 @@ def test_a_constant_cut_to_a_run_time_size_is_packed_in_vectors_at_each_call():
     ((program, _),) = scheduled.programs.values()
     assert all(program.places[leaf.name][1][-1].binding is Binding.VECTOR for leaf in program.leaves)
     assert_matches_reference(ks.compile(scheduled), module)
+
+
+def test_eight_threads_calling_kernels_that_use_scratch_and_workspace_each_get_their_own_answer():
+    def network(x):
+        features = ks.ops.conv(x, weights(32, 16, 3, 3), padding=1)
+        tokens = ks.ops.reshape(features, (1, 32, 400))
+        return ks.ops.attention(tokens, tokens, tokens)
+
+    module = one_operator(network, (1, 16, 20, 20))
+    executable = ks.compile(module, ks.Target("cpu", threads=2))
+    assert_matches_reference(executable, module)
+    inputs = list(np.random.default_rng(1).standard_normal((8, 1, 16, 20, 20), "float32"))
+    alone = [executable(x) for x in inputs]
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_array_equal(list(pool.map(executable, inputs * 20)), alone * 20)

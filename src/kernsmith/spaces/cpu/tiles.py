@@ -15,6 +15,7 @@ from kernsmith.targets.hardware import Cpu
 PRODUCTS_PER_CYCLE = 2
 LOADS_PER_CYCLE = 2
 LATENCY = 4
+CACHE_WAYS = 8
 ADDRESS_REGISTERS = 9  # Rows that can each keep a pointer of their own.
 PARALLEL_POINTS = 1 << 14  # Less work than this is done before another thread would have started.
 
@@ -37,7 +38,9 @@ def step_cycles(rows: int, vectors: int) -> float:
     """One step of a tile along the reduction: bound by products, by loads, or by the chain through an accumulator."""
     products, loads = rows * vectors / PRODUCTS_PER_CYCLE, (rows + vectors) / LOADS_PER_CYCLE
     # Vectors stream from the second-level cache, which costs even where it does not bind; so does the loop.
-    return max(products, loads, LATENCY) + 0.15 * vectors + 0.02 * rows + 0.2
+    cycles = max(products, loads, LATENCY) + 0.15 * vectors + 0.02 * rows + 0.2
+    # Rows a power of two apart share one set of the first-level cache.
+    return cycles * (1 if rows < CACHE_WAYS else 1.06)
 
 
 @dataclass(frozen=True)
