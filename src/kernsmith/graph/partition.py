@@ -103,7 +103,7 @@ def _partition(
     given = dict(zip(graph.inputs, inputs, strict=True))
     for step in PASSES:
         graph = step(graph)
-    graph = with_precision(graph, precision)
+    graph = with_precision(graph, precision, Target.of(target).hardware)
     graph, checks = _without_settled_checks(graph, checks)
     graph = with_layouts(_with_own_outputs(graph))
     buffers = given | dict(zip(graph.outputs, (*outputs, *(check.flag for check in checks)), strict=True))

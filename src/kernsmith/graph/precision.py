@@ -9,32 +9,42 @@ from kernsmith.graph.rewriting import defining, product_of
 from kernsmith.graph.simplify import simplified
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.expr import Apply, Expr, Op, Read, Tensor, cast, factors
+from kernsmith.ir.expr import Apply, Expr, Op, Read, Tensor, apply, cast, factors, select
 from kernsmith.ir.graph import Graph
 from kernsmith.ir.stage import Node
+from kernsmith.targets.atoms import has_atom, tf32, tf32_rounded
+from kernsmith.targets.hardware import Gpu, Hardware
 
-# Rounding to tf32 gains nothing without an instruction that takes it, so it leaves float32 as it is.
-_OPERAND_TYPES = {None: None, "tf32": None, "bfloat16": DType.BFLOAT16, "float16": DType.FLOAT16}
+_OPERAND_TYPES = {None: None, "tf32": DType.FLOAT32, "bfloat16": DType.BFLOAT16, "float16": DType.FLOAT16}
 
 
-def with_precision(graph: Graph, precision: str | None) -> Graph:
+def with_precision(graph: Graph, precision: str | None, hardware: Hardware) -> Graph:
     """The graph with the float32 operands of its contractions rounded. Their sums stay in float32."""
     if not isinstance(precision, str | None) or precision not in _OPERAND_TYPES:
         raise Error(f"unknown precision {precision!r}: use 'tf32', 'bfloat16' or 'float16', or leave it out")
     if (half := _OPERAND_TYPES[precision]) is None:
         return graph
+    # Rounding to tf32 gains nothing without an instruction that takes it.
+    if half is DType.FLOAT32 and (not isinstance(hardware, Gpu) or not has_atom(hardware, f"mma.{half}")):
+        return graph
     nodes: list[Node] = []
+
+    def rounded(value: Expr) -> Expr:
+        return cast(value, half) if half.is_half else select(apply(Op.NE, value, value), value, tf32_rounded(value))
+
+    def widened(value: Expr) -> Expr:
+        return cast(value, DType.FLOAT32) if half.is_half else tf32(value)
 
     def narrowed(factor: Expr) -> Expr:
         match factor:
             case Read(source):
                 # A stage of its own, so that a weight is stored narrow and an activation is written so.
                 narrow = Tensor(str(half), source.shape, half)
-                nodes.append(defining(narrow, lambda indices: cast(Read(source, indices), half)))
-                return cast(replace(factor, tensor=narrow), DType.FLOAT32)
+                nodes.append(defining(narrow, lambda indices: rounded(Read(source, indices))))
+                return widened(replace(factor, tensor=narrow))
             case Apply(Op.CAST, (value,)) if value.dtype.is_half:
                 return factor
-        return cast(cast(factor, half), DType.FLOAT32)
+        return widened(rounded(factor))
 
     for node in graph.nodes:
         if is_contraction(node) and node.outputs[0].dtype is DType.FLOAT32:

@@ -22,6 +22,12 @@ class Arithmetic(Rewriter):
         super().__init__(self._lowered)
         self._polynomials = POLYNOMIALS if polynomials else {}
 
+    def __call__(self, node: Expr) -> Expr:
+        # Left to the rule, the operand would be widened before its bits are taken.
+        if isinstance(node, Apply) and node.op is Op.BITCAST and node.args[0].dtype.is_half:
+            return self._lowered(_bits(self.stored(node.args[0], node.args[0].dtype), node.dtype))
+        return super().__call__(node)
+
     def stored(self, value: Expr, dtype: DType) -> Expr:
         """The value to store in a tensor of `dtype`."""
         if isinstance(value, Apply) and value.op is Op.CAST and dtype.is_half:

@@ -1,4 +1,4 @@
-"""Primitives that use a GPU's own machinery: stage_factor, use_atom, pipeline and specialise_warps."""
+"""Primitives that use a GPU's own machinery: stage_factor, spill, use_atom, pipeline and specialise_warps."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Memory, Op, Read, factors, reads
+from kernsmith.ir.expr import Memory, Op, Read, Tensor, factors, reads
 from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Program, rewrapped
-from kernsmith.schedule.memory import staged_value
-from kernsmith.schedule.tree import Names, find_leaf, find_loop, replaced
+from kernsmith.schedule.memory import staged_value, with_tensors
+from kernsmith.schedule.tree import Names, find_leaf, find_loop, readers, replaced, writers
 from kernsmith.targets.atoms import ATOMS, Axis, Product, operand_of
 
 MAX_STAGES = 16
@@ -26,6 +26,19 @@ def stage_factor(program: Program, stage: str, position: int, at: str, loops: Se
     if position not in range(len(operands)) or not reads(operands[position]):
         raise ScheduleError(f"{stage} has no factor {position!r} that reads a tensor")
     return staged_value(program, leaf, operand_of(operands[position])[0], at, Memory.SHARED.value, loops, sparse=True)
+
+
+def spill(program: Program, stage: str) -> Program:
+    """Move a stage's tensors from shared to global memory, with a copy for each independent run of their loops."""
+    leaf, _ = find_leaf(program, stage)
+    if leaf.targets[0].memory is not Memory.SHARED or leaf.targets[0].swizzle:
+        raise ScheduleError(f"cannot spill {stage}: its tensor is not in shared memory, or is swizzled")
+    users = [*readers(program, leaf.targets), *writers(program, leaf.targets[0])]
+    paths = [program.places[user.name][1] for user in users]
+    runs = [loop.var for loop in paths[0] if not loop.ordered and all(loop in path for path in paths)]
+    moved = {t: Tensor(t.name, (*(var.extent for var in runs), *t.shape), t.dtype) for t in leaf.targets}
+    prefix = tuple(var.index for var in runs)
+    return with_tensors(program, moved, lambda indices: (*prefix, *indices))
 
 
 def use_atom(program: Program, stage: str, atom: str) -> Program:

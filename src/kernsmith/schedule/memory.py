@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernsmith.ir.errors import ScheduleError
@@ -220,6 +220,13 @@ def set_layout(program: Program, stage: str, order: Sequence[int], padding: int 
         *outer, last = (indices[axis] for axis in order)
         return (*outer[:-1], last // run, outer[-1], last % run) if swizzle else (*outer, last)
 
+    return with_tensors(program, laid, placed)
+
+
+def with_tensors(
+    program: Program, laid: dict[Tensor, Tensor], placed: Callable[[Sequence[Index]], tuple[Index, ...]]
+) -> Program:
+    """The program with new tensors for those of one stage, in which `placed` finds each element."""
     rewriter = replacing_reads(
         lambda r: replace(r, tensor=laid[r.tensor], indices=placed(r.indices)) if r.tensor in laid else r
     )

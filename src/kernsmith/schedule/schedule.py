@@ -29,7 +29,7 @@ PRIMITIVES: dict[str, Callable[..., Program]] = {
             *(placement.inline, placement.compute_at, placement.consume_at),
             *(memory.stage_in, memory.stage_out, memory.set_layout, memory.factor_reduction),
             *(streaming.stream_reduction, rewrite.rewrite),
-            *(hardware.stage_factor, hardware.use_atom, hardware.pipeline, hardware.specialise_warps),
+            *(hardware.stage_factor, hardware.spill, hardware.use_atom, hardware.pipeline, hardware.specialise_warps),
         ],
     )
 }
@@ -179,6 +179,9 @@ class Schedule:
     def stage_factor(self, stage: str, position: int, at: str, by: Sequence[str]) -> str:
         """Returns the stage that fills the buffer."""
         return self._apply(hardware.stage_factor, stage, position, at, by)[-1]
+
+    def spill(self, stage: str) -> None:
+        self._apply(hardware.spill, stage)
 
     def use_atom(self, stage: str, atom: str) -> None:
         self._apply(hardware.use_atom, stage, atom)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import Apply, Const, Expr, Op, apply
+from kernsmith.targets.hardware import Gpu
 
 TF32_BITS = 0xFFFFE000  # The bits of a float32 that tensor cores read.
 
@@ -151,3 +152,7 @@ _COPIES = (
 )
 
 ATOMS: dict[str, Atom] = {atom.name: atom for atom in (*_products(), *_COPIES)}
+
+
+def has_atom(gpu: Gpu, name: str) -> bool:
+    return name in ATOMS and gpu.architecture in ATOMS[name].architectures

@@ -80,7 +80,7 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
     if any(divide(d.stride * size, ALIGNMENT)[1] != 0 for d in dimensions[1:]) or starts[0] * size % ALIGNMENT != ZERO:
         raise refuse(f"the rows of {access.tensor.name} must start at multiples of {ALIGNMENT} bytes")
     borders = Guard.inside([d.index for d in dimensions], [d.extent for d in dimensions])
-    if not access.guard.given(borders & leaf.guard).always:
+    if not access.guard.given(borders & leaf.guard & Guard.inside(access.indices, access.tensor.shape)).always:
         raise refuse(f"its zeros must be those outside {access.tensor.name}")
 
     coordinates = ", ".join(f"%{BARRIER + 1 + n}" for n in range(len(dimensions)))
@@ -111,7 +111,8 @@ def _dimensions(access: Read, variables: list[Var]) -> list[_Dimension]:
     dimensions: list[_Dimension] = []
     stride: Extent = 1
     for index, extent in zip(access.indices[::-1], access.tensor.shape[::-1], strict=True):
-        if dimensions and any(dimensions[-1].index.stride(var) is None for var in variables):
+        wraps = dimensions and any(dimensions[-1].index.stride(var) is None for var in variables)
+        if wraps and dimensions[-1].index.within(dimensions[-1].extent):
             inner = dimensions.pop()
             dimensions.append(_Dimension(index * inner.extent + inner.index, extent * inner.extent, inner.stride))
         elif extent != 1 or index != ZERO:

@@ -98,7 +98,7 @@ def _skewed(loop: Loop, copies: Sequence[Tree], rest: Sequence[Tree]) -> Loop:
 def _through_registers(leaf: Leaf, path: Path) -> tuple[list[Tree], Tree]:
     """A copy as loads, and a store that waits for them much later. Till then nothing may need what they bring."""
     if any(loop.binding is Binding.SERIAL and loop.var.extent != 1 for loop in path):
-        raise ScheduleError(f"{leaf.name} is fetched ahead into registers, so its loops must be unrolled or threads")
+        return [], rewrapped(path, leaf)[0]  # Registers have no addresses for a serial loop to step through.
     loads: list[Tree] = []
 
     def held(access: Read) -> Expr:

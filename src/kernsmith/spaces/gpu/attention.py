@@ -14,14 +14,16 @@ from kernsmith.ir.expr import Memory, Op, reads
 from kernsmith.ir.index import Var
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.copies import by_box, by_threads, has_atom, is_box, operands, padded, runs_along, swizzled
+from kernsmith.spaces.gpu.copies import by_box, by_threads, is_box, operands, padded, runs_along, swizzled
 from kernsmith.spaces.gpu.engines import WARP, Engine, engines
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, load_quads, on_tensor_cores, on_threads
+from kernsmith.spaces.gpu.plans import RESERVED_BYTES
 from kernsmith.spaces.gpu.rows import inside
-from kernsmith.spaces.gpu.tiles import bind_all, ceil_power
+from kernsmith.spaces.gpu.tiles import bind_all, ceil_power, tensor_bytes
 from kernsmith.spaces.groups import Group, take_epilogue
 from kernsmith.spaces.nest import Nest, names, size
+from kernsmith.targets.atoms import has_atom
 from kernsmith.targets.hardware import Gpu
 
 MAX_WIDTH = 128  # Of a head: the sums of a wider one do not fit the registers.
@@ -165,8 +167,10 @@ def _in_registers(
         loops = [schedule.counter(loop) for loop in order]
         bulk &= is_box(value, loops) and runs_along(value, loops[-1])
         orders.append(order)
+    sizes = {item: 0, stream: 0}
     for (inner, position, _, at), order in zip(fetched, orders, strict=True):
         copy = swizzled(schedule, inner.stage, position, at, order)
+        sizes[at] += tensor_bytes(schedule, copy)
         if bulk:
             by_box(schedule, copy, at)
         else:
@@ -176,7 +180,8 @@ def _in_registers(
         on_tensor_cores(schedule, gpu, engine, inner, _shape(schedule, inner), teams)
     for stage in others:
         _as_fragments(schedule, Nest.of(schedule, stage, item))
-    schedule.pipeline(stream, schedule.choose("stages", [2, 3, 4] if bulk else [2, 3]))
+    room = (gpu.max_shared_bytes - RESERVED_BYTES - sizes[item]) // max(sizes[stream], 1)
+    schedule.pipeline(stream, schedule.choose("stages", [min(stages, room) for stages in (2, 3, 4)]))
     if bulk:
         schedule.specialise_warps(item)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from kernsmith.ir.expr import Read
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.copies import by_box, by_threads, has_atom, operands, padded, swizzled
+from kernsmith.spaces.gpu.copies import by_box, by_threads, operands, padded, swizzled
 from kernsmith.spaces.gpu.cuts import Cut, cut
 from kernsmith.spaces.gpu.engines import Engine, engines, thread_count, thread_tile, warp_grid
 from kernsmith.spaces.gpu.maps import map_stage
@@ -21,6 +21,7 @@ from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.tiles import bind_all, fused
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, names, size
+from kernsmith.targets.atoms import has_atom
 from kernsmith.targets.hardware import Gpu
 
 SKINNY = 4  # With no more rows than this, a product is bound by memory even without tensor cores.

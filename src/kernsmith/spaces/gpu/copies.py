@@ -11,7 +11,7 @@ from kernsmith.ir.size import divide, greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, bind_all, dealt, fused
 from kernsmith.spaces.nest import IRREGULAR, Nest, names, stride
-from kernsmith.targets.atoms import ATOMS, operand_of
+from kernsmith.targets.atoms import has_atom, operand_of
 from kernsmith.targets.hardware import Gpu
 
 WORD = 4
@@ -22,10 +22,6 @@ SWIZZLES = (128, 64, 32)
 def operands(schedule: Schedule, stage: str) -> list[Expr]:
     """A product's factors, in their own types."""
     return [operand_of(factor)[0] for factor in factors(schedule.stage(stage).values[0])]
-
-
-def has_atom(gpu: Gpu, atom: str) -> bool:
-    return gpu.architecture in ATOMS[atom].architectures
 
 
 def axis_of(value: Expr, var: Var) -> int | None:

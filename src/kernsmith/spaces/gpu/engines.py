@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernsmith.ir.dtype import DType
-from kernsmith.ir.expr import factors
+from kernsmith.ir.expr import Read, factors, reads
 from kernsmith.ir.program import Leaf
-from kernsmith.targets.atoms import ATOMS, operand_of
+from kernsmith.targets.atoms import has_atom, operand_of
 from kernsmith.targets.hardware import Gpu
 
 WARP = 32
@@ -78,22 +78,20 @@ class Engine:
 
 def engines(gpu: Gpu, leaf: Leaf) -> list[Engine]:
     """The engines that can do a sum of products on this GPU, fastest first."""
-    operands = [operand_of(factor) for factor in factors(leaf.values[0])]
-    dtypes = {dtype for _, dtype in operands}
-    widest = max((value.dtype for value, _ in operands), key=lambda dtype: dtype.bytes)
-    found: list[Engine] = []
-    if len(operands) == 2 and len(dtypes) == 1 and gpu.warp == WARP and gpu.max_threads >= 2 * WARPGROUP + WARP:
-        (dtype,) = dtypes
-        plain = [value for value, _ in operands] == leaf.reads and all(read.fill == 0 for read in leaf.reads)
-        if dtype is not None or (plain and widest is DType.FLOAT32):
-            found = [Engine(family, dtype or widest, dtype is None) for family in ("wgmma", "mma")]
-    usable = (
-        [x for x in found if gpu.architecture in ATOMS[x.atom(gpu, 64)].architectures]
-        if gpu.architecture >= 80 or dtypes == {DType.FLOAT16}
-        else []
+    values, dtypes = zip(*map(operand_of, factors(leaf.values[0])), strict=True)
+    plain = Engine("fma", max((value.dtype for value in values), key=lambda dtype: dtype.bytes))
+    fits = gpu.warp == WARP and gpu.max_threads >= 2 * WARPGROUP + WARP
+    if not fits or len(values) != 2 or dtypes[0] is not dtypes[1] or not all(map(reads, values)):
+        return [plain]
+    split = dtypes[0] is None
+    splittable = all(
+        isinstance(v, Read) and v.dtype is DType.FLOAT32 and v.fill == 0 and not v.children for v in values
     )
-    # On most cards before Hopper, three products on tensor cores are no faster than one without.
-    return [*(x for x in usable if not x.split or gpu.architecture in (80, 90)), Engine("fma", widest)]
+    # On other cards, three products on tensor cores are no faster than one without them.
+    if split and not (splittable and gpu.architecture in (80, 90)):
+        return [plain]
+    found = (Engine(family, plain.dtype, split) for family in ("wgmma", "mma"))
+    return [*(engine for engine in found if has_atom(gpu, engine.atom(gpu, 64))), plain]
 
 
 def thread_tile(gpu: Gpu, rows: int, columns: int) -> tuple[int, int]:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from kernsmith.ir.expr import Expr, Read, reads
 from kernsmith.ir.index import Var
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.copies import axis_of, has_atom, is_box, operands, runs_along
+from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, cycles, thread_count
 from kernsmith.spaces.gpu.tiles import ceil_power
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
+from kernsmith.targets.atoms import has_atom
 from kernsmith.targets.hardware import Gpu
 
 MAX_PLANS = 24

@@ -89,42 +89,64 @@ def _sharing(nest: Nest) -> list[Var]:
     return loops if few and len(loops) < len(nest.spatial) else []
 
 
+def _most_threads(gpu: Gpu, nest: Nest, results: int) -> int:
+    """The largest block whose threads can each pass this many results through shared memory."""
+    each = results * sum(tensor.dtype.bytes for tensor in nest.leaf.targets)
+    return floor_power(min(gpu.max_threads, gpu.max_shared_bytes // each))
+
+
 def _over_terms(schedule: Schedule, gpu: Gpu, nest: Nest) -> str:
-    sharing = _sharing(nest)
+    sharing, access = _sharing(nest), _largest(nest)
     outputs = [var for var in by_output(nest) if var not in sharing]
-    terms = sorted(nest.reduced, key=lambda var: -_step(nest, var))
-    schedule.reorder(*names(outputs + terms + sharing))
-    access = _largest(nest)
+    # Terms that share an element of the largest operand, as the nibbles of a byte do, stay with one thread.
+    within = [var for var in nest.reduced[1:] if access and var not in access.variables and var.extent in (2, 4)]
+    terms = sorted((var for var in nest.reduced if var not in within), key=lambda var: -_step(nest, var))
+    schedule.reorder(*names(outputs + terms + sharing + within))
     if access is not None and outputs and is_constant(schedule, access.tensor) and _step(nest, terms[-1]) != 1:
-        used = [var for var in outputs + terms if var in access.variables]
+        used = [var for var in outputs + terms + within if var in access.variables]
         with schedule.attempt():
             schedule.stage_in(nest.name, nest.leaf.reads.index(access), None, by=names(used))
         nest = Nest.of(schedule, nest.name)
 
     width = vector_width(nest, terms[-1])
-    vectors, count = math.ceil(size(terms) / width), size(outputs)
-    wanted = max(floor_power(gpu.processors * RESIDENT_THREADS // count), 32)
-    lanes = schedule.choose("threads_an_output", around(min(wanted, 256), 1, min(gpu.max_threads, ceil_power(vectors))))
-    each = [max(threads // lanes, 1) for threads in block_sizes(gpu, lanes * count)]
+    vectors, count, inner = math.ceil(size(terms) / width), size(outputs), names(sharing + within)
+    # One load of a small operand serves several outputs, if there are enough to spare.
+    reuse = [2, 1, 4] if count * vectors > 4 * gpu.processors * RESIDENT_THREADS else [1, 2, 4]
+    several = schedule.choose("outputs_a_thread", reuse) if nest.sides() and count > 8 >= size(sharing) else 1
+    count = math.ceil(count / several)
+    wanted = max(floor_power(gpu.processors * RESIDENT_THREADS // 2 // count), 32)
+    most = _most_threads(gpu, nest, several * size(sharing))
+    lanes = schedule.choose("threads_an_output", around(min(wanted, 256), 1, min(most, ceil_power(vectors))))
+    each = [max(min(threads, most) // lanes, 1) for threads in block_sizes(gpu, lanes * count)]
     height = schedule.choose("outputs_a_block", [min(n, ceil_power(count)) for n in each])
     depth = fused(schedule, terms)
     if outputs:
-        block, row = schedule.split(fused(schedule, outputs), height)
+        block, row, own = schedule.split(fused(schedule, outputs), height, several)
+        inner.insert(0, own)
+        schedule.bind(row, "thread")
     else:
-        (block, depth), row = unit_loop(schedule, depth), None
-    turns = min(max(floor_power(vectors // lanes), 1), schedule.choose("loads_in_flight", [4, 8, 2]))
+        block, depth = unit_loop(schedule, depth)
+    turns = schedule.choose("loads_in_flight", [min(n, floor_power(vectors // lanes)) for n in (4, 8, 2)])
     rounds, turn, thread, lane = schedule.split(depth, turns, lanes, width)
-    schedule.reorder(rounds, turn, thread, *names(sharing), lane)
+    schedule.reorder(rounds, turn, thread, *inner, lane)
     schedule.bind(block, "block")
-    bind_all(schedule, "thread", filter(None, [row, thread]))
-    bind_all(schedule, "unrolled", [turn, *names(sharing)])
+    schedule.bind(thread, "thread")
+    bind_all(schedule, "unrolled", [turn, *inner])
     schedule.bind(lane, "vector")
+    for read in schedule.stage(nest.name).reads if within else ():
+        if read.variables.issuperset([*within, schedule.counter(lane)]):
+            by = [loop for loop in inner[: -len(within)] if schedule.counter(loop) in read.variables]
+            copy = schedule.stage_in(nest.name, read.tensor.name, thread, "register", [*by, lane, *names(within)])
+            loops = names(Nest.of(schedule, copy).spatial)
+            run = [loop for loop in loops if len(loops) - loops.index(loop) <= len(within) + (width > 1)]
+            bind_all(schedule, "unrolled", loops[: -len(run)])
+            schedule.bind(fused(schedule, run), "vector")
     schedule.stage_out(nest.name, block, "register")
-    if width > 1 and width * size(sharing) <= 4 * MAX_VECTORS and lanes > 1:
+    if lanes > 1 and 1 < width <= 4 * MAX_VECTORS // (several * size(sharing)):
         # With a partial result for each lane, a term costs one operation.
-        loops = schedule.loops(schedule.factor_reduction(nest.name, [thread, lane], block, "register"))
-        schedule.bind(loops[-2 - len(sharing)], "thread")
-        schedule.bind(loops[-1], "unrolled")
+        folding = Nest.of(schedule, schedule.factor_reduction(nest.name, [thread, lane], block, "register"))
+        schedule.bind(folding.reduced[0].name, "thread")
+        schedule.bind(folding.reduced[1].name, "unrolled")
     return block
 
 
@@ -143,15 +165,11 @@ def _over_outputs(schedule: Schedule, gpu: Gpu, nest: Nest) -> str:
     widest = min(vector_width(nest, outputs[-1]), floor_power(2 * MAX_VECTORS // size(sharing)))
     width = schedule.choose("width", [min(widest, floor_power(count // (128 * gpu.processors))), widest, 1])
     spare = min(gpu.processors * RESIDENT_THREADS * width // count, size(terms) // 4, 32)
-    parts = schedule.choose("threads_an_output", around(floor_power(spare), 1, min(size(terms), gpu.max_threads))[:3])
-    room = gpu.max_shared_bytes // (2 * width * size(sharing) * sum(t.dtype.bytes for t in nest.leaf.targets))
+    most = _most_threads(gpu, nest, 2 * width * size(sharing))
+    parts = schedule.choose("threads_an_output", around(floor_power(spare), 1, min(size(terms), most))[:3])
+    sizes = block_sizes(gpu, count // width)
     if parts > 1:
-        parts = min(parts, floor_power(room))
-        sizes = around(min(max(256 // parts, 8), 32), 1, min(min(gpu.max_threads, room) // parts, ceil_power(count)))[
-            :3
-        ]
-    else:
-        sizes = block_sizes(gpu, count // width)
+        sizes = around(min(max(256 // parts, 8), 32), 1, min(most // parts, ceil_power(count)))[:3]
     block, thread, lane = schedule.split(fused(schedule, outputs), schedule.choose("threads", sizes), width)
     depth, across = names(terms), []
     if parts > 1:

@@ -131,17 +131,18 @@ def inside(schedule: Schedule, stage: str, at: str, threads: int, width: int = 1
 
 def recurrent(schedule: Schedule, gpu: Gpu, group: Recurrent) -> None:
     """Give each run to a team of threads, as many as its largest stage can use."""
-    count = size(group.runs)
-    work = max(Nest.of(schedule, stage).points for stage in group.stages)
-    local = {t: s for s in group.stages for t in schedule.stage(s).targets if t.memory is Memory.SHARED}
-    stored = sum(tensor_bytes(schedule, stage) for stage in local.values())
-    most = min(gpu.max_threads, 256)
-    lanes = schedule.choose(
-        "threads_a_run", around(ceil_power(work) if work > 4 else 1, 1, min(most, ceil_power(work)))[:3]
-    )
-    room = (gpu.max_shared_bytes - EXCHANGE_BYTES * most) // max(stored, 1)
-    heights = [min(max(min(n, most) // lanes, 1), floor_power(room)) for n in block_sizes(gpu, lanes * count)]
-    block, run = schedule.split(fused(schedule, group.runs), schedule.choose("runs_a_block", heights))
+    count, most = size(group.runs), min(gpu.max_threads, 256)
+    work = ceil_power(max(Nest.of(schedule, stage).points for stage in group.stages))
+    makers = {schedule.stage(stage).targets: stage for stage in group.stages}
+    local = [stage for targets, stage in makers.items() if targets[0].memory is Memory.SHARED]
+    local.sort(key=lambda stage: tensor_bytes(schedule, stage))
+    room = gpu.max_shared_bytes - EXCHANGE_BYTES * most
+    while (stored := sum(tensor_bytes(schedule, stage) for stage in local)) > max(room, 0):
+        schedule.spill(local.pop())
+    lanes = schedule.choose("threads_a_run", around(work if work > 4 else 1, 1, min(most, work))[:3])
+    heights = [max(min(threads, most) // lanes, 1) for threads in block_sizes(gpu, lanes * count)]
+    height = schedule.choose("runs_a_block", [min(n, floor_power(room // max(stored, 1))) for n in heights])
+    block, run = schedule.split(fused(schedule, group.runs), height)
     schedule.bind(block, "block")
     schedule.bind(run, "thread")
     for stage in group.stages:

@@ -40,7 +40,7 @@ def vector_width(nest: Nest, var: Var, row: Extent | None = None) -> int:
     leaf = nest.leaf
     moving = [r.dtype.bytes for r in leaf.reads if stride(r.tensor, r.indices, var) == 1]
     moving += [leaf.targets[0].dtype.bytes] if nest.output_stride(var) == 1 else []
-    return aligned_width(row or var.extent, min(VECTOR_BYTES // min(moving, default=VECTOR_BYTES), 8))
+    return aligned_width(row or var.extent, VECTOR_BYTES // min(moving, default=VECTOR_BYTES))
 
 
 def aligned_width(extent: Extent, most: int) -> int:

@@ -1,0 +1,149 @@
+"""Every point of the GPU spaces is right, and within its target's limits."""
+
+import numpy as np
+import pytest
+from gpu_modules import TILED, on_this_card, planned, tiled_module
+from random_modules import KINDS, assert_matches_reference, random_decisions, random_module
+
+import kernsmith as ks
+from kernsmith.lower import lower
+from kernsmith.spaces import default_space
+
+HOPPER, AMPERE, TURING = "nvidia/nvidia-h100", "nvidia/nvidia-a100", "nvidia/geforce-rtx-2060"
+SMALL = "qualcomm/adreno"
+
+
+def decisions(seed):
+    """Seed zero is the default point."""
+    return random_decisions(seed) if seed else None
+
+
+def linear(m, k, n, dtype):
+    x = ks.placeholder((m, k), dtype)
+    weights = np.random.default_rng(0).standard_normal((n, k)).astype(x.dtype.numpy)
+    return ks.function([x], [ks.ops.linear(x, ks.constant(weights))])
+
+
+def default_source(module, target):
+    return "\n".join(kernel.source for kernel in planned(module, target).kernels)
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE, TURING, SMALL])
+def test_every_point_lowers_within_the_limits_of_its_target(target):
+    modules = [random_module(kind, seed) for seed, kind in enumerate(KINDS)]
+    modules += [tiled_module(kind, seed) for kind in TILED for seed in range(4)]
+    for number, module in enumerate(modules):
+        for task in ks.extract_tasks(module, target):
+            schedule = ks.Schedule(task, target, decisions(number % 2 * number))
+            default_space(schedule)
+            gpu = schedule.target.hardware
+            for kernel in lower(schedule.program, gpu).kernels:
+                assert kernel.thread.extent <= gpu.max_threads
+                assert kernel.shared_bytes <= gpu.max_shared_bytes
+                assert kernel.cluster <= gpu.max_cluster
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instructions"),
+    [
+        (HOPPER, "float16", ["wgmma.mma_async", "cp.async.bulk.tensor", "griddepcontrol"]),
+        (HOPPER, "float32", ["f32.tf32.tf32"]),
+        (AMPERE, "bfloat16", ["m16n8k16.row.col.f32.bf16", "ldmatrix", "cp.async.cg"]),
+        (TURING, "float16", ["m16n8k8.row.col.f32.f16", "ldmatrix"]),
+    ],
+)
+def test_a_large_product_uses_the_instructions_of_its_card_untuned(target, dtype, instructions):
+    source = default_source(linear(1024, 1024, 1024, dtype), target)
+    assert [name for name in instructions if name not in source] == []
+
+
+@pytest.mark.parametrize("target", [HOPPER, TURING, SMALL])
+def test_attention_softmax_and_norms_are_one_kernel_each(target):
+    q, k, v = (ks.placeholder((4, 256, 64), "float16", name=name) for name in "qkv")
+    scale = ks.constant(np.ones(64, "float16"))
+    for inputs, output in (
+        ([q, k, v], ks.ops.attention(q, k, v, causal=True)),
+        ([q], ks.ops.softmax(q, -1)),
+        ([q], ks.ops.layer_norm(q, scale, scale)),
+    ):
+        assert len(planned(ks.function(inputs, [output]), target).steps) == 1
+
+
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
+def test_a_random_point_equals_the_reference_on_a_small_device(seed, kind):
+    module = random_module(kind, seed)
+    target = ks.Target("opencl", max_threads=256, max_shared_bytes=16 * 1024, processors=4)
+    assert_matches_reference(ks.Executable(planned(module, target, decide=decisions(seed))), module)
+
+
+@pytest.mark.parametrize(("kind", "seed"), [("linear", 1), ("product", 2), ("window", 5), ("heads", 3)])
+def test_tiles_equal_the_reference_on_opencl(kind, seed):
+    module = tiled_module(kind, seed)
+    assert_matches_reference(ks.Executable(planned(module, "opencl")), module)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_random_point_equals_the_reference_on_cuda(kind, seed):
+    module = random_module(kind, seed)
+    assert_matches_reference(ks.Executable(planned(module, "cuda", decide=decisions(seed))), module)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("target", "seed"), [(t, s) for t, n in (("cuda", 24), (AMPERE, 8), (TURING, 6)) for s in range(n)]
+)
+@pytest.mark.parametrize("kind", TILED)
+def test_a_random_point_with_atoms_equals_the_reference(kind, target, seed):
+    module = tiled_module(kind, seed)
+    if target != "cuda" and ks.Target(target).hardware.architecture > ks.Target("cuda").hardware.architecture:
+        pytest.skip(f"this card is older than {target}")
+    plan = planned(module, target, decide=decisions(seed % 3 * seed))
+    assert_matches_reference(ks.Executable(plan) if target == "cuda" else on_this_card(plan), module, seed)
+
+
+def test_a_recurrence_too_large_for_shared_memory_carries_its_state_in_global_memory():
+    x = ks.placeholder((2, 3, 5000))
+
+    def step(state, t, b):
+        return ks.compute((5000,), lambda i: state[4999 - i] * 0.5 + x[b, t, i])
+
+    module = ks.function([x], [ks.scan((2,), 3, lambda b: ks.compute((5000,), lambda i: x[b, 0, i]), step)])
+    assert_matches_reference(ks.compile(module, ks.Target("opencl", max_shared_bytes=16 * 1024)), module)
+
+
+def test_tf32_is_one_product_on_cards_that_have_it():
+    module = linear(512, 512, 512, "float32")
+    (kernel,) = ks.compile(module, HOPPER, precision="tf32").kernels[-1:]
+    assert kernel.source.count("wgmma.mma_async") == 1 and "tf32" in kernel.source
+    assert "tf32" not in ks.compile(module, TURING, precision="tf32").kernels[-1].source
+
+
+@pytest.mark.gpu
+def test_tf32_rounds_its_operands_to_the_nearest():
+    a, b = np.random.default_rng(0).random((2, 256, 256), "float32")
+    x, y = ks.placeholder(a.shape, name="x"), ks.placeholder(b.shape, name="y")
+    product = ks.compile(ks.function([x, y], [ks.ops.matmul(x, y)]), "cuda", precision="tf32")(a, b)
+    # Cutting the operands short would make every result smaller by 7e-4.
+    np.testing.assert_allclose(product, a.astype("float64") @ b, rtol=2e-4)
+
+
+@pytest.mark.gpu
+def test_persistent_blocks_equal_the_reference():
+    module = linear(2100, 136, 4100, "float16")
+    assert_matches_reference(ks.compile(module, "cuda"), module)
+
+
+@pytest.mark.gpu
+def test_split_precision_keeps_the_accuracy_and_the_infinities_of_float32():
+    def split(name, options):
+        return next((option for option in options if "split" in str(option)), options[0])
+
+    random = np.random.default_rng(0)
+    # Positive terms show a bias that mixed signs would hide.
+    a, b = random.random((256, 8192), "float32"), np.round(random.random((8192, 256), "float32") * 2**20 + 1)
+    a[3, 5], a[4, 6], b[5, :128] = np.inf, np.nan, 2
+    x, y = ks.placeholder(a.shape, name="x"), ks.placeholder(b.shape, name="y")
+    plan = planned(ks.function([x, y], [ks.ops.matmul(x, y)]), "cuda", decide=split)
+    np.testing.assert_allclose(ks.Executable(plan)(a, b), a.astype("float64") @ b, rtol=3e-6)
