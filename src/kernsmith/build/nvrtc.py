@@ -22,7 +22,7 @@ def compile_cuda(text: str, gpu: Gpu, assembly: bool = False) -> bytes:
 
     def fetched(what: str) -> bytes:
         _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
-        content = b" " * size
+        content = bytes(int(size))
         getattr(nvrtc, f"nvrtcGet{what}")(program, content)
         return content
 

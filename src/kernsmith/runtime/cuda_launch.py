@@ -82,8 +82,9 @@ class BoundStep:
                 getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
                 len(tensor_map.shape),
                 address,
-                [driver.cuuint64_t(sizing.value(extent)) for extent in tensor_map.shape],
-                [driver.cuuint64_t(sizing.value(stride)) for stride in tensor_map.strides or (0,)],
+                # The driver takes no empty tensor, and a kernel copies nothing from one.
+                [driver.cuuint64_t(sizing.value(extent) or 1) for extent in tensor_map.shape],
+                [driver.cuuint64_t(sizing.value(stride) or 16) for stride in tensor_map.strides or (0,)],
                 [driver.cuuint32_t(length) for length in tensor_map.box],
                 [driver.cuuint32_t(step) for step in tensor_map.steps],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -138,7 +138,7 @@ def _span(indices: Sequence[tuple[Index, Index]], extent: Extent) -> tuple[Index
     lows, highs = zip(*((varying + fixed.offset).bounds for fixed, varying in indices), strict=True)
     low, high = min(lows, key=greatest), max(highs, key=greatest)
     ordered = all(at_most(low, other) for other in lows) and all(at_most(other, high) for other in highs)
-    if not ordered or (base.terms and at_most(extent + 1, high - low + 1)):
+    if not ordered or (base.terms and isinstance(extent, int) and at_most(extent + 1, high - low + 1)):
         return ZERO, extent
     return base + low, high - low + 1
 

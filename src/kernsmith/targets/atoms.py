@@ -151,7 +151,8 @@ _COPIES = (
     ),
 )
 
-ATOMS: dict[str, Atom] = {atom.name: atom for atom in (*_products(), *_COPIES)}
+_ALL: list[Atom] = [*_products(), *_COPIES]
+ATOMS = {atom.name: atom for atom in _ALL}
 
 
 def has_atom(gpu: Gpu, name: str) -> bool:

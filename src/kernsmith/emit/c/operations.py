@@ -17,7 +17,7 @@ INFIX = {op: op.value for op in (*WRAPPING, Op.DIV, Op.AND, Op.OR, Op.XOR, Op.SH
 
 def _bits_of(value: Number, dtype: DType) -> int:
     if not dtype.is_float:
-        return int(value) % 2**dtype.bits
+        return int(value) % (1 << dtype.bits)
     with np.errstate(over="ignore"):
         return int(np.array(float(value)).astype(dtype.numpy).view(unsigned(dtype).numpy))
 

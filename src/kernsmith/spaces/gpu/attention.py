@@ -28,6 +28,11 @@ from kernsmith.targets.hardware import Gpu
 
 MAX_WIDTH = 128  # Of a head: the sums of a wider one do not fit the registers.
 WARP_ROWS = 16
+TILES = {
+    "fma": [(32, 64), (16, 64), (64, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8), (4, 8)],
+    "mma": [(64, 64), (128, 64), (32, 64), (64, 128), (16, 64), (64, 32)],
+    "wgmma": [(64, 128), (64, 64), (128, 128), (128, 64), (192, 64), (256, 64)],
+}
 
 
 @dataclass(frozen=True)
@@ -66,24 +71,22 @@ def _chain(schedule: Schedule, group: Group) -> _Chain | None:
     return _Chain(scores, peaks[0], root, query, columns[0]) if fixed and simple and pairs and all(last) else None
 
 
-def _tiles(gpu: Gpu, engine: Engine, chain: _Chain, blocks: int) -> list[tuple[int, int]]:
+def _tiles(gpu: Gpu, engine: Engine, chain: _Chain, heads: int) -> list[tuple[int, int]]:
     """The rows of a block and the keys of a step, best first."""
-    queries, keys = size([chain.query]), size(chain.root.reduced)
+    queries, keys = size([chain.query]), max(ceil_power(size(chain.root.reduced)), WARP_ROWS)
     depth, width = size(chain.scores.reduced), size([chain.width])
+
+    def shared_bytes(m: int, n: int) -> int:
+        if engine.family == "fma":
+            return 4 * (depth * (m + n + 8) + n * (width + 4) + 4 * m * n + 2 * m * width)
+        return 2 * (m * depth + 2 * n * (depth + width))
+
+    room = gpu.max_shared_bytes - RESERVED_BYTES
+    fitting = [(m, min(n, keys)) for m, n in TILES[engine.family] if shared_bytes(m, n) <= room]
+    # The sums of a large block must fit its share of the registers.
+    fitting = [(m, n) for m, n in fitting if m <= 128 or (width <= 64 and 2 * m + WARP <= gpu.max_threads)]
     if engine.family == "fma":
-        shapes = [(32, 64), (16, 64), (64, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8), (4, 8)]
-        needed = [4 * (depth * (m + n + 8) + n * (width + 4) + 4 * m * n + 2 * m * width) + 2048 for m, n in shapes]
-    else:
-        shapes = (
-            [(64, 128), (64, 64), (128, 128), (128, 64)]
-            if engine.family == "wgmma"
-            else [(64, 64), (128, 64), (32, 64), (64, 128), (16, 64), (64, 32)]
-        )
-        needed = [2 * (m * depth + 2 * n * (depth + width)) + 4096 for m, n in shapes]
-    fitting = [(m, n) for (m, n), total in zip(shapes, needed, strict=True) if total <= gpu.max_shared_bytes]
-    fitting = [(m, min(n, max(ceil_power(keys), 16))) for m, n in fitting]
-    if engine.family == "fma":
-        fitting.sort(key=lambda tile: tile[0] > 16 and blocks * math.ceil(queries / tile[0]) < gpu.processors)
+        fitting.sort(key=lambda tile: tile[0] > 16 and heads * math.ceil(queries / tile[0]) < gpu.processors)
     return fitting
 
 

@@ -76,7 +76,7 @@ def cut(schedule: Schedule, gpu: Gpu, engine: Engine, stage: str, plan: Plan) ->
     along_columns = nest.output_stride(sides.columns[-1]) <= nest.output_stride(sides.rows[-1])
     return Cut(
         *(stage, form, grid, rows, columns, taps, term, passes),
-        count=size(sides.batch) * covers[0].count * covers[1].count,
+        count=size(sides.batch) * covers[0].tiles * covers[1].tiles,
         shape=(covers[0].points, covers[1].points),
         patches=[cover.patch for cover in covers],
         factors=factors,

@@ -62,7 +62,9 @@ class Engine:
         if self.family == "fma":
             down, across = thread_tile(gpu, rows, columns)
             threads = rows * columns // (down * across)
-            return rows * columns / 128 * (1.1 + 2 * (down + across) / (down * across)) * max(1, 256 / threads) ** 0.5
+            return (
+                rows * columns / 128 * (1.1 + 2 * (down + across) / (down * across)) * math.sqrt(max(1, 256 / threads))
+            )
         passes = (3 if self.split else 1) / self.terms
         if self.family == "wgmma":
             return passes * rows / 64 * max(columns / 2, 16 + columns / 4)

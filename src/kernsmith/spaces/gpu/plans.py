@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 class Cover(NamedTuple):
     """The tiles along one side: their number, the extents of one, and its points rounded up to suit the engine."""
 
-    count: int
+    tiles: int
     patch: tuple[int, ...]
     points: int
 
@@ -148,7 +148,7 @@ def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tupl
         scattered = nest.output_stride(sides.columns[-1]) != 1
         for most in engine.shapes():
             down, across = map(Edge.cover, form.edges, most, engine.granules)
-            shape, tiles = (down.points, across.points), size(sides.batch) * down.count * across.count
+            shape, tiles = (down.points, across.points), size(sides.batch) * down.tiles * across.tiles
             two_steps = 2 * (sum(shape) + 8) * engine.terms * widest * max(len(nest.leaf.reads) - 1 + engine.split, 1)
             if two_steps > room or thread_count(gpu, engine, *shape) > gpu.max_threads:
                 continue
