@@ -142,7 +142,7 @@ def prepare_metaschedule(job: Job) -> Prepared:
     from tvm.s_tir.meta_schedule import builder, relax_integration
 
     # Each builder process first imports TVM's tensor intrinsics, which alone can outlast the default limit of 30 s.
-    builder.LocalBuilder = functools.partial(builder.LocalBuilder, timeout_sec=600)
+    builder.LocalBuilder = functools.partial(builder.LocalBuilder, timeout_sec=75)
 
     inputs = job.inputs()
     target = tvm.target.Target(
