@@ -23,7 +23,6 @@ from kernsmith.spaces.gpu.rows import inside
 from kernsmith.spaces.gpu.tiles import bind_all, ceil_power, tensor_bytes
 from kernsmith.spaces.groups import Group, take_epilogue
 from kernsmith.spaces.nest import Nest, names, size
-from kernsmith.targets.atoms import has_atom
 from kernsmith.targets.hardware import Gpu
 
 MAX_WIDTH = 128  # Of a head: the sums of a wider one do not fit the registers.
@@ -98,7 +97,9 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
         for engine in engines(gpu, scores.leaf)
         if engine.family == "fma" or (even and engine.dtype.is_half and engine in engines(gpu, root.leaf))
     ]
-    name = schedule.choose("engine", [engine.name for engine in usable[:2]])
+    # Tensor cores, where they apply, are several times as fast.
+    usable = sorted(usable[:-1] or usable, key=lambda engine: engine.untried)
+    name = schedule.choose("engine", [engine.name for engine in usable])
     engine = next(engine for engine in usable if engine.name == name)
     outer = [var for var in group.rows if var is not chain.query]
     height, keys = schedule.choose("tile", _tiles(gpu, engine, chain, size(outer)))
@@ -163,7 +164,7 @@ def _in_registers(
 ) -> None:
     warps = _shape(schedule, products[0])[0] // WARP_ROWS
     fetched = _operands(schedule, products, item, stream)
-    orders, bulk = [], engine.family == "wgmma" and has_atom(gpu, "tma")
+    orders, bulk = [], engine.bulk
     for inner, position, own, _ in fetched:
         value = operands(schedule, inner.stage)[position]
         order = [inner.terms, own] if runs_along(value, schedule.counter(own)) else [own, inner.terms]

@@ -29,16 +29,20 @@ SKINNY = 4  # With no more rows than this, a product is bound by memory even wit
 
 def contraction(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
     nest = Nest.of(schedule, stage)
-    ranked = [(found, engine) for engine in engines(gpu, nest.leaf) if (found := plans(schedule, gpu, nest, engine))]
-    ranked.sort(key=lambda option: option[0][0][0])
-    options = {engine.name: (found, engine) for found, engine in ranked if found[0][0] <= 2 * ranked[0][0][0][0]}
+    found = {engine: ranked for engine in engines(gpu, nest.leaf) if (ranked := plans(schedule, gpu, nest, engine))}
+    times = {engine: ranked[0][0] for engine, ranked in found.items()}
+    order = sorted(times, key=lambda engine: (engine.untried, times[engine]))
+    options = {engine.name: engine for engine in order if times[engine] <= 2 * times[order[0]]}
     fewest = max(min(size(sides.rows), size(sides.columns)) for sides in nest.sides())
-    order = ["none", *options] if fewest <= SKINNY else [*options, *["none"] * (fewest <= 4 * SKINNY or not options)]
-    if (name := schedule.choose("engine", order)) == "none":
-        return reduction(schedule, gpu, stage, epilogue)
-    found, engine = options[name]
-    plan = Plan(*schedule.choose("tile", [tuple(plan) for _, plan in found]))
-    return _Kernel(schedule, gpu, engine, cut(schedule, gpu, engine, stage, plan)).schedule(plan.split, epilogue)
+    offered = list(options)
+    if fewest <= 4 * SKINNY or not offered:
+        offered.insert(0 if fewest <= SKINNY else len(offered), "none")
+    if (name := schedule.choose("engine", offered)) == "none":
+        reduction(schedule, gpu, stage, epilogue)
+        return
+    engine = options[name]
+    plan = Plan(*schedule.choose("tile", [tuple(plan) for _, plan in found[engine]]))
+    _Kernel(schedule, gpu, engine, cut(schedule, engine, stage, plan)).schedule(plan.split, epilogue)
 
 
 class _Kernel:

@@ -14,7 +14,6 @@ from kernsmith.spaces.gpu.engines import Engine
 from kernsmith.spaces.gpu.plans import Edge, Form, Plan, form_of, is_weight, longest
 from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, aligned_width, fused
 from kernsmith.spaces.nest import Nest, is_constant, names, size, stride
-from kernsmith.targets.hardware import Gpu
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ class Cut:
     early: list[str]  # New stages that come before it.
 
 
-def cut(schedule: Schedule, gpu: Gpu, engine: Engine, stage: str, plan: Plan) -> Cut:
-    form = form_of(schedule, gpu, stage, Nest.of(schedule, stage).sides()[plan.side], engine)
+def cut(schedule: Schedule, engine: Engine, stage: str, plan: Plan) -> Cut:
+    form = form_of(schedule, stage, Nest.of(schedule, stage).sides()[plan.side], engine)
     early = [name for name in schedule.rewrite(stage, "split_precision") if name != stage] if engine.split else []
     nest = Nest.of(schedule, stage)
     sides = nest.sides()[plan.side]

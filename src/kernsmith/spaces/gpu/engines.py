@@ -23,15 +23,24 @@ CROWDED_BYTES_A_CYCLE = 30
 
 @dataclass(frozen=True)
 class Engine:
-    """Plain multiply-adds, or a family of atoms. With `split`, a float32 product is three of theirs."""
+    """Plain multiply-adds, or a family of atoms. With `split`, a float32 product is three of theirs.
+
+    With `bulk`, the copy engine brings the operands.
+    """
 
     family: str
     dtype: DType
     split: bool = False
+    bulk: bool = False
 
     @property
     def name(self) -> str:
-        return self.family + " split" * self.split
+        return self.family + " tma" * self.bulk + " split" * self.split
+
+    @property
+    def untried(self) -> bool:
+        """It has not run on hardware, so only tuning, which checks each result, may pick it."""
+        return self.family == "wgmma"
 
     def atom(self, gpu: Gpu, columns: int = 0) -> str:
         if self.family == "wgmma":
@@ -92,7 +101,8 @@ def engines(gpu: Gpu, leaf: Leaf) -> list[Engine]:
     # On other cards, three products on tensor cores are no faster than one without them.
     if split and not (splittable and gpu.architecture in (80, 90)):
         return [plain]
-    found = (Engine(family, plain.dtype, split) for family in ("wgmma", "mma"))
+    kinds = ("wgmma", True), ("mma", False), ("wgmma", False)
+    found = (Engine(family, plain.dtype, split, bulk) for family, bulk in kinds)
     return [*(engine for engine in found if has_atom(gpu, engine.atom(gpu, 64))), plain]
 
 
@@ -132,7 +142,6 @@ def cycles(
     shape: tuple[int, int],
     depth: int,
     split: int,
-    bulk: bool,
     gathers: int,
     scattered: bool,
 ) -> float:
@@ -144,8 +153,12 @@ def cycles(
     load, terms = math.ceil(tiles * split / processors), math.ceil(depth / split)
     crowd = min(tiles * split / gpu.processors, 1)
     rate = BYTES_A_CYCLE + (CROWDED_BYTES_A_CYCLE - BYTES_A_CYCLE) * crowd
-    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate * (1 if bulk else 1.5) + gathers / 4
+    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate * (
+        1 if engine.bulk else 1.5
+    ) + gathers / 4
     compute = engine.step_cycles(gpu, rows, columns)
+    if engine.family == "wgmma" and not engine.bulk:
+        compute *= 2  # Each step waits for its products before the next is fetched.
     each = terms * (max(compute, fetch) + 0.2 * min(compute, fetch)) + rows * columns / 14 + 150
     if split > 1:
         each += rows * columns / 8

@@ -15,7 +15,6 @@ from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, cycles, thread_count
 from kernsmith.spaces.gpu.tiles import ceil_power
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
-from kernsmith.targets.atoms import has_atom
 from kernsmith.targets.hardware import Gpu
 
 MAX_PLANS = 24
@@ -89,7 +88,7 @@ def is_weight(schedule: Schedule, value: Expr) -> bool:
     return isinstance(value, Read) and not value.children and is_constant(schedule, value.tensor)
 
 
-def form_of(schedule: Schedule, gpu: Gpu, stage: str, sides: Sides, engine: Engine) -> Form:
+def form_of(schedule: Schedule, stage: str, sides: Sides, engine: Engine) -> Form:
     values, term = [value for value in operands(schedule, stage) if reads(value)], longest(sides.depth)
     length = size([term])
     along_one = length >= 0.7 * math.ceil(length / engine.terms) * engine.terms and length >= min(8, size(sides.depth))
@@ -99,7 +98,7 @@ def form_of(schedule: Schedule, gpu: Gpu, stage: str, sides: Sides, engine: Engi
     both = sides.rows, sides.columns
     values = [next(value for value in values if not value.variables.isdisjoint(loops)) for loops in both]
     weights = [is_weight(schedule, value) and isinstance(term.extent, int) for value in values]
-    bulk = along_one and engine.family == "wgmma" and has_atom(gpu, "tma")
+    bulk = along_one and engine.bulk
     bulk &= all(
         weight or _boxes(v, loops, term, engine) for weight, v, loops in zip(weights, values, both, strict=True)
     )
@@ -143,7 +142,9 @@ def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tupl
     for side, sides in enumerate(nest.sides()):
         if not sides.rows:
             continue
-        form, depth = form_of(schedule, gpu, nest.name, sides, engine), size(sides.depth)
+        form, depth = form_of(schedule, nest.name, sides, engine), size(sides.depth)
+        if form.bulk != engine.bulk:
+            continue
         fixed = all(isinstance(var.extent, int) for var in sides.depth)
         scattered = nest.output_stride(sides.columns[-1]) != 1
         for most in engine.shapes():
@@ -156,6 +157,6 @@ def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tupl
             for split in SPLITS if fixed else SPLITS[:1]:
                 worthwhile = depth >= 8 * engine.terms * split and tiles * split <= 4 * gpu.processors
                 if split == 1 or (worthwhile and (split > gpu.max_cluster or sums_bytes(nest, *shape) <= room)):
-                    time = cycles(gpu, engine, tiles, shape, depth, split, form.bulk, gathers, scattered)
+                    time = cycles(gpu, engine, tiles, shape, depth, split, gathers, scattered)
                     found.setdefault((side, down, across, split), (time, Plan(side, *most, split)))
     return sorted(found.values())[:MAX_PLANS]
