@@ -14,7 +14,7 @@ from kernsmith.targets.hardware import Gpu
 
 WARP = 32
 WARPGROUP = 128
-# In cycles of one processor, fitted to an H100.
+# In cycles of one processor.
 SECOND_KERNEL = 3500
 CLUSTER_EXCHANGE = 1200
 BYTES_A_CYCLE = 56  # That one processor can take from the second-level cache, when few others do.
@@ -70,21 +70,15 @@ class Engine:
         """Cycles for one term of a tile, on a processor that has nothing else to do."""
         if self.family == "fma":
             down, across = thread_tile(gpu, rows, columns)
-            threads = rows * columns // (down * across)
-            return (
-                rows * columns / 128 * (1.1 + 2 * (down + across) / (down * across)) * math.sqrt(max(1, 256 / threads))
-            )
+            loads, threads = 2 * (down + across) / (down * across), rows * columns // (down * across)
+            return rows * columns / 128 * (1.1 + loads) * math.sqrt(max(1, 256 / threads))
         passes = (3 if self.split else 1) / self.terms
         if self.family == "wgmma":
-            return passes * rows / 64 * max(columns / 2, 16 + columns / 4)
+            # Without the copy engine, each step waits for its products before the next is fetched.
+            return passes * rows / 64 * max(columns / 2, 16 + columns / 4) * (1 if self.bulk else 2)
         down, across = warp_grid(rows, columns)
-        loads = (rows * across + columns * down) / 4
-        return (
-            passes
-            * max(rows * columns / 128 * (1.4 if gpu.architecture >= 90 else 2), loads)
-            * 4
-            / min(down * across, 4)
-        )
+        products = rows * columns / 128 * (1.4 if gpu.architecture >= 90 else 2)
+        return passes * max(products, (rows * across + columns * down) / 4) * 4 / min(down * across, 4)
 
 
 def engines(gpu: Gpu, leaf: Leaf) -> list[Engine]:
@@ -135,32 +129,20 @@ def thread_count(gpu: Gpu, engine: Engine, rows: int, columns: int) -> int:
     return rows * columns // math.prod(thread_tile(gpu, rows, columns))
 
 
-def cycles(
-    gpu: Gpu,
-    engine: Engine,
-    tiles: int,
-    shape: tuple[int, int],
-    depth: int,
-    split: int,
-    gathers: int,
-    scattered: bool,
-) -> float:
-    """About the time of a kernel with this many tiles, each shared by `split` blocks."""
+def cycles(gpu: Gpu, engine: Engine, tiles: int, shape: tuple[int, int], depth: int, split: int, gathers: int) -> float:
+    """About the time of a kernel with this many tiles, each shared by `split` blocks.
+
+    For each term, `gathers` of a tile's rows and columns are fetched element by element.
+    """
     rows, columns = shape
     clustered = 1 < split <= gpu.max_cluster
-    # A cluster must find all its blocks room in one group of processors.
+    # A cluster must find room for all its blocks in one group of processors.
     processors = gpu.processors * (0.97 if split == 2 else 0.91) if clustered else gpu.processors
-    load, terms = math.ceil(tiles * split / processors), math.ceil(depth / split)
-    crowd = min(tiles * split / gpu.processors, 1)
-    rate = BYTES_A_CYCLE + (CROWDED_BYTES_A_CYCLE - BYTES_A_CYCLE) * crowd
-    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate * (
-        1 if engine.bulk else 1.5
-    ) + gathers / 4
+    load, crowd = math.ceil(tiles * split / processors), min(tiles * split / gpu.processors, 1)
+    rate = (BYTES_A_CYCLE + (CROWDED_BYTES_A_CYCLE - BYTES_A_CYCLE) * crowd) / (1 if engine.bulk else 1.5)
+    fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate + gathers / 4
     compute = engine.step_cycles(gpu, rows, columns)
-    if engine.family == "wgmma" and not engine.bulk:
-        compute *= 2  # Each step waits for its products before the next is fetched.
-    each = terms * (max(compute, fetch) + 0.2 * min(compute, fetch)) + rows * columns / 14 + 150
-    if split > 1:
-        each += rows * columns / 8
-    total = load * each + (0 if split == 1 else CLUSTER_EXCHANGE if clustered else SECOND_KERNEL) + engine.split * 4000
-    return total * (1 + 0.1 * scattered)
+    loop = math.ceil(depth / split) * (max(compute, fetch) + 0.2 * min(compute, fetch))
+    ending = 150 + rows * columns * (1 / 14 + (split > 1) / 8)
+    joining = 0 if split == 1 else CLUSTER_EXCHANGE if clustered else SECOND_KERNEL
+    return load * (loop + ending) + joining + engine.split * SECOND_KERNEL

@@ -157,6 +157,6 @@ def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tupl
             for split in SPLITS if fixed else SPLITS[:1]:
                 worthwhile = depth >= 8 * engine.terms * split and tiles * split <= 4 * gpu.processors
                 if split == 1 or (worthwhile and (split > gpu.max_cluster or sums_bytes(nest, *shape) <= room)):
-                    time = cycles(gpu, engine, tiles, shape, depth, split, gathers, scattered)
+                    time = cycles(gpu, engine, tiles, shape, depth, split, gathers) * (1.1 if scattered else 1)
                     found.setdefault((side, down, across, split), (time, Plan(side, *most, split)))
     return sorted(found.values())[:MAX_PLANS]
