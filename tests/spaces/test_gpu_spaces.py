@@ -131,8 +131,12 @@ def test_tf32_rounds_its_operands_to_the_nearest():
 
 @pytest.mark.gpu
 def test_persistent_blocks_equal_the_reference():
+    def persistent(name, options):
+        wanted = {"engine": "wgmma tma", "through_shared": False, "blocks_a_processor": 1}.get(name)
+        return wanted if wanted in options else options[0]
+
     module = linear(2100, 136, 4100, "float16")
-    assert_matches_reference(ks.compile(module, "cuda"), module)
+    assert_matches_reference(ks.Executable(planned(module, "cuda", decide=persistent)), module)
 
 
 @pytest.mark.gpu

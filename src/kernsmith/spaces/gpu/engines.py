@@ -40,7 +40,7 @@ class Engine:
     @property
     def untried(self) -> bool:
         """It has not run on hardware, so only tuning, which checks each result, may pick it."""
-        return self.family == "wgmma"
+        return self.family == "wgmma" or (self.family == "mma" and self.dtype is DType.INT8)
 
     def atom(self, gpu: Gpu, columns: int = 0) -> str:
         if self.family == "wgmma":
