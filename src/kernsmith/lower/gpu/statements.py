@@ -43,6 +43,10 @@ class GpuStatements(Statements):
                 if not (isinstance(child, Issue) and child.passive)
             ]
             self._needs[loop] = Guard.common([uniform(guard, varying) for guard in guards] or [Guard(())])
+        elif loop not in self._needs and loop.binding is Binding.SERIAL:
+            # All threads take the same number of turns: PoCL miscompiles other loops, and no compiler unrolls them.
+            fixed, limits = super()._needed(loop).separated({loop.var})
+            self._needs[loop] = fixed & uniform(limits, {self._team.thread})
         return super()._needed(loop)
 
     def _effect(self, leaf: Issue, context: Context) -> tuple[Statement, ...]:
