@@ -84,7 +84,10 @@ CUDA = Dialect(
 OPENCL = Dialect(
     # Drivers print their compiler's warnings, such as of a constant condition, on the user's terminal.
     preamble='#pragma clang diagnostic ignored "-Weverything"\n'
-    "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif\ntypedef ulong uint64;",
+    "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif\ntypedef ulong uint64;\n"
+    # PoCL's optimiser gives wrong results for a loop of run-time length whose body branches by thread straight after a
+    # barrier. An empty instruction in between prevents it.
+    '#ifdef POCL_DEVICE_ADDRESS_BITS\n#define SETTLE __asm__ volatile("");\n#else\n#define SETTLE\n#endif',
     kernel="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void",
     function="static inline",
     long="long",
@@ -94,8 +97,8 @@ OPENCL = Dialect(
     item="get_group_id(0)",
     thread="get_local_id(0)",
     barriers={
-        Memory.SHARED: "barrier(CLK_LOCAL_MEM_FENCE);",
-        Memory.GLOBAL: "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);",
+        Memory.SHARED: "barrier(CLK_LOCAL_MEM_FENCE); SETTLE",
+        Memory.GLOBAL: "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); SETTLE",
     },
     words="(uint{count})({items})",
     float_suffix="",
