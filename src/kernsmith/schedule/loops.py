@@ -27,7 +27,7 @@ from kernsmith.ir.index import Substitution, Var, flattened, unflattened
 from kernsmith.ir.inverse import inverted
 from kernsmith.ir.program import Binding, Leaf, Loop, Program, Tree, leaves, mapped, rewrapped
 from kernsmith.ir.size import ceil_div, product
-from kernsmith.schedule.tree import Names, find_leaf, find_loop, read_in, replaced
+from kernsmith.schedule.tree import Names, find_leaf, find_loop, read_in, replaced, writers
 
 MAX_LANES = 64
 MAX_UNROLL = 1024
@@ -127,7 +127,8 @@ def pad(program: Program, stage: str, *names: str) -> Program:
         apart = inverted(leaf.indices, list(Read(target, leaf.indices).variables), leaf.indices) is not None
         if target.memory is Memory.GLOBAL or not apart or not Guard.inside(leaf.indices, target.shape).always:
             raise ScheduleError(f"cannot pad {stage}: {target.name} has no room for the tail; use stage_out first")
-        if any(loop.ordered and loop.var in elements.variables for loop in path):
+        carried = len(writers(program, target)) > 1
+        if carried and any(loop.ordered and loop.var in elements.variables for loop in path):
             raise ScheduleError(f"cannot pad {stage}: extra steps of a loop that runs in order would change its state")
     if not terms.always:
         if leaf.reducer is None or leaf.reducer.op is not Op.ADD:
