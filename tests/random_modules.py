@@ -201,7 +201,8 @@ def assert_matches_reference(executable, module, seed=0):
         for tensor, got, want in zip(
             module.outputs, results if len(expected) > 1 else [results], expected, strict=True
         ):
-            tolerance = 5e-3 if tensor.dtype.is_half else 2e-5
+            # For a half type, a little more than one unit in the last place.
+            tolerance = {"float16": 5e-3, "bfloat16": 1e-2}.get(str(tensor.dtype), 2e-5)
             scale = max(1.0, float(np.abs(want).max(initial=0)))
             np.testing.assert_allclose(got.astype("float64"), want, rtol=0, atol=tolerance * scale)
 

@@ -53,7 +53,7 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu) -> Kern
         lives[tensor] = range(lives[tensor].stop if tensor.dtype is not DType.UINT64 else end)
     for view, part in views.items():
         spans = [lives[tensor] for tensor in (view, part) if tensor in lives]
-        lives[part] = range(min(span.start for span in spans), end)
+        lives[part] = range(min((span.start for span in spans), default=0), end)
     registers = tuple(tensor for tensor in lives if tensor.memory is Memory.REGISTER)
     _require(name, "bytes of registers in a thread", sum(map(_bytes, registers)), MAX_REGISTER_BYTES)
     aligned = roles.producer or any(tensor.swizzle for tensor in lives)

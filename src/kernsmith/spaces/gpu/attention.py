@@ -98,7 +98,7 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
         if engine.family == "fma" or (even and engine.dtype.is_half and engine in engines(gpu, root.leaf))
     ]
     # Tensor cores, where they apply, are several times as fast.
-    usable = sorted(usable[:-1] or usable, key=lambda engine: engine.untried)
+    usable = usable[:-1] or usable
     name = schedule.choose("engine", [engine.name for engine in usable])
     engine = next(engine for engine in usable if engine.name == name)
     outer = [var for var in group.rows if var is not chain.query]

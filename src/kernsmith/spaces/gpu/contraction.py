@@ -31,7 +31,7 @@ def contraction(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str
     nest = Nest.of(schedule, stage)
     found = {engine: ranked for engine in engines(gpu, nest.leaf) if (ranked := plans(schedule, gpu, nest, engine))}
     times = {engine: ranked[0][0] for engine, ranked in found.items()}
-    order = sorted(times, key=lambda engine: (engine.untried, times[engine]))
+    order = sorted(times, key=times.__getitem__)
     options = {engine.name: engine for engine in order if times[engine] <= 2 * times[order[0]]}
     fewest = max(min(size(sides.rows), size(sides.columns)) for sides in nest.sides())
     offered = list(options)

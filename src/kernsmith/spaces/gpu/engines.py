@@ -37,11 +37,6 @@ class Engine:
     def name(self) -> str:
         return self.family + " tma" * self.bulk + " split" * self.split
 
-    @property
-    def untried(self) -> bool:
-        """It has not run on hardware, so only tuning, which checks each result, may pick it."""
-        return self.family == "wgmma" or (self.family == "mma" and self.dtype is DType.INT8)
-
     def atom(self, gpu: Gpu, columns: int = 0) -> str:
         if self.family == "wgmma":
             return f"wgmma.n{columns}.{self.dtype}"
