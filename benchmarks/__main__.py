@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.harness import Side, measure
-from benchmarks.sides import SIDES
+from benchmarks.sides import SIDES, UNTUNED
 from benchmarks.suites import SUITES, cases_of
 from benchmarks.summary import Results, cells, geometric_means, ratios, table
 from kernsmith.runtime.files import written_whole
@@ -62,8 +62,8 @@ def main(arguments: list[str] | None = None) -> int:
     on_cuda = target.split()[0] == "cuda"
     usual = ["pytorch"] if on_cuda else ["onnxruntime", "openvino", "pytorch"]
     peers = [*(usual if options.peers is None else options.peers), *(["metaschedule"] if options.tvm_python else [])]
-    if on_cuda and set(peers) - {"pytorch"}:
-        parser().error("on CUDA the only peer is pytorch")
+    if on_cuda and set(peers) - {"pytorch", "torch.compile", UNTUNED}:
+        parser().error("on CUDA the peers are pytorch and torch.compile")
     settings = {"target": target, "threads": options.threads, "seconds": options.seconds, "trials": options.tvm_trials}
     settings["tvm_work_dir"] = options.tvm_work_dir and str(Path(options.tvm_work_dir).resolve())
 

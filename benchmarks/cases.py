@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from benchmarks.models import MODELS
+from benchmarks.models import ALL_MODELS
 from benchmarks.operators import OPERATORS, Operator
 
 
@@ -25,6 +25,7 @@ class Case:
     dtype: str = "float32"
     precision: str | None = None  # Each side may narrow a model's products to this type.
     quantised: bool = False
+    copies: int = 1  # Of its weights, which calls take in turn. Enough of them keep the cache cold.
 
     @property
     def tolerance(self) -> float:
@@ -34,15 +35,15 @@ class Case:
 
     @property
     def has_layouts(self) -> bool:
-        return not MODELS[self.kind].reads_text if self.kind in MODELS else self._operator().has_layouts
+        return not ALL_MODELS[self.kind].reads_text if self.kind in ALL_MODELS else self._operator().has_layouts
 
     def inputs(self) -> dict[str, np.ndarray]:
-        return MODELS[self.kind].inputs() if self.kind in MODELS else self._operator().arrays(self.dtype)[0]
+        return ALL_MODELS[self.kind].inputs() if self.kind in ALL_MODELS else self._operator().arrays(self.dtype)[0]
 
     def torch_function(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
         """The case as a function of its inputs, with `convert` applied to every weight."""
-        if self.kind in MODELS:
-            module = MODELS[self.kind].torch_module()
+        if self.kind in ALL_MODELS:
+            module = ALL_MODELS[self.kind].torch_module()
             for tensor in (*module.parameters(), *module.buffers()):
                 tensor.data = convert(tensor.data)
             return module
@@ -57,7 +58,9 @@ class Case:
 
             options = onnxruntime.SessionOptions()
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            return onnxruntime.InferenceSession(MODELS[self.kind].quantised_path(), options).run(None, self.inputs())[0]
+            return onnxruntime.InferenceSession(ALL_MODELS[self.kind].quantised_path(), options).run(
+                None, self.inputs()
+            )[0]
 
         def widened(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.double() if tensor.is_floating_point() else tensor
@@ -69,8 +72,8 @@ class Case:
     def write(self, folder: Path, output_shape: tuple[int, ...]) -> dict[str, Any]:
         """Write the files that a side reads, and describe them."""
         np.savez(folder / "inputs.npz", **self.inputs())
-        if self.kind in MODELS:
-            model = MODELS[self.kind]
+        if self.kind in ALL_MODELS:
+            model = ALL_MODELS[self.kind]
             path, dims = model.quantised_path() if self.quantised else model.onnx_path(), model.dims
         else:
             path, dims = folder / "operator.onnx", {}

@@ -26,12 +26,17 @@ TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 @dataclass(frozen=True)
 class Model:
-    """A Hugging Face model: an image classifier that gives logits, or a text encoder that gives hidden states."""
+    """A Hugging Face model: an image classifier that gives logits, or a text encoder that gives hidden states.
+
+    With a `config` it has seeded random weights, and needs no network.
+    """
 
     name: str
-    repository: str
+    repository: str = ""
     reads_text: bool = False
     published_onnx: tuple[str, str] | None = None  # Repository and file. Without one, the module is exported.
+    config: tuple[str, dict[str, Any]] | None = None  # A type of model, and what differs from its defaults.
+    dtype: str = "float32"
 
     @property
     def dims(self) -> dict[str, int]:
@@ -42,7 +47,7 @@ class Model:
         """Seeded inputs by ONNX name, in the order of the module's arguments."""
         random = np.random.default_rng(0)
         if not self.reads_text:
-            return {"pixel_values": random.standard_normal((batch, *IMAGE[1:]), np.float32)}
+            return {"pixel_values": random.standard_normal((batch, *IMAGE[1:]), np.float32).astype(self.dtype)}
         ids = random.integers(1000, 30000, (batch, TOKENS), np.int64)
         return dict(zip(TEXT_INPUTS, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
 
@@ -62,7 +67,11 @@ class Model:
             def forward(self, *arguments: torch.Tensor) -> Any:
                 return self.network(**dict(zip(names, arguments, strict=True)))[0]
 
-        return FirstOutput(loader.from_pretrained(self.repository)).eval()
+        if self.config is None:
+            return FirstOutput(loader.from_pretrained(self.repository)).eval()
+        torch.manual_seed(0)
+        network = loader.from_config(transformers.AutoConfig.for_model(self.config[0], **self.config[1]))
+        return FirstOutput(network).to(getattr(torch, self.dtype)).eval()
 
     def onnx_path(self) -> Path:
         """The ONNX file, downloaded or exported on first use."""
@@ -123,7 +132,15 @@ MODELS = {
         Model("bert", "google-bert/bert-base-uncased", True),
     )
 }
+HALF_MODELS = {
+    model.name: model
+    for model in (
+        Model("resnet50 float16", config=("resnet", {"num_labels": 1000}), dtype="float16"),
+        Model("bert float16", reads_text=True, config=("bert", {}), dtype="float16"),
+    )
+}
+ALL_MODELS = MODELS | HALF_MODELS
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:
-        print(name, MODELS[name].onnx_path(), flush=True)
+        print(name, ALL_MODELS[name].onnx_path(), flush=True)

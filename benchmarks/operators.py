@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
 from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 
 from benchmarks.layers import layer
 
@@ -25,7 +27,7 @@ class Operator:
     inputs: dict[str, Shape]
     nodes: list[onnx.NodeProto]
     function: Callable[..., torch.Tensor]
-    weights: dict[str, Shape] = field(default_factory=dict)
+    weights: dict[str, Shape | np.ndarray] = field(default_factory=dict)  # Drawn at random, unless given.
     opset: int = 17
     has_layouts: bool = False  # PyTorch may run it with channels first or last.
 
@@ -37,13 +39,17 @@ class Operator:
             return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
 
         inputs = {name: normal(shape) for name, shape in self.inputs.items()}
-        return inputs, {name: normal(shape, math.prod(shape[1:]) ** -0.5) for name, shape in self.weights.items()}
+        return inputs, {
+            name: each.astype(dtype) if isinstance(each, np.ndarray) else normal(each, math.prod(each[1:]) ** -0.5)
+            for name, each in self.weights.items()
+        }
 
     def model(self, dtype: str, output_shape: Shape) -> onnx.ModelProto:
         element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         inputs = [onnx.helper.make_tensor_value_info(name, element, shape) for name, shape in self.inputs.items()]
         output = onnx.helper.make_tensor_value_info("y", element, output_shape)
-        weights = [onnx.numpy_helper.from_array(array, name) for name, array in self.arrays(dtype)[1].items()]
+        made = {name for node in self.nodes for name in node.output}
+        weights = [from_array(array, name) for name, array in self.arrays(dtype)[1].items() if name not in made]
         graph = onnx.helper.make_graph(self.nodes, "operator", inputs, [output], weights)
         return onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", self.opset)])
 
@@ -54,6 +60,20 @@ def matmul(m: int, k: int, n: int, batch: Shape = ()) -> Operator:
 
 def linear(m: int, k: int, n: int) -> Operator:
     return Operator({"x": (m, k)}, [make_node("Gemm", ["x", "w"], ["y"], transB=1)], F.linear, {"w": (n, k)})
+
+
+def linear_4_bit(m: int, k: int, n: int, block: int = 128) -> Operator:
+    """Float16, with a scale for each block of weights. PyTorch is given the weights that these stand for."""
+    random = np.random.default_rng(0)
+    steps = random.integers(-8, 8, (n, k), np.int8)
+    scales = (random.uniform(0.1, 0.3, (n, k // block)) * k**-0.5).astype(np.float16)
+    nodes = [
+        make_node("Constant", [], ["steps"], value=from_array(steps.astype(ml_dtypes.int4))),
+        make_node("Constant", [], ["scales"], value=from_array(scales)),
+        make_node("DequantizeLinear", ["steps", "scales"], ["w"], axis=1, block_size=block),
+        make_node("Gemm", ["x", "w"], ["y"], transB=1),
+    ]
+    return Operator({"x": (m, k)}, nodes, F.linear, {"w": steps * scales.repeat(block, 1)}, opset=21)
 
 
 def conv(
@@ -103,7 +123,7 @@ def attention(heads: int, length: int, width: int, causal: bool = False) -> Oper
         return Operator(inputs, [make_node("Attention", ["q", "k", "v"], ["y"], is_causal=1)], function, opset=23)
     # Spelled out as exporters write it, which every peer reads.
     nodes = [
-        make_node("Constant", [], ["number"], value=onnx.numpy_helper.from_array(np.array(width**-0.5, np.float32))),
+        make_node("Constant", [], ["number"], value=from_array(np.array(width**-0.5, np.float32))),
         make_node("CastLike", ["number", "q"], ["scale"]),
         make_node("Transpose", ["k"], ["keys"], perm=[0, 1, 3, 2]),
         make_node("MatMul", ["q", "keys"], ["products"]),
@@ -140,5 +160,17 @@ def _window(rank: int, kernel: int, stride: int, padding: int) -> dict[str, Any]
 
 OPERATORS = {
     operator.__name__: operator
-    for operator in (matmul, linear, conv, conv_transpose, attention, softmax, layer_norm, mean, transpose, layer)
+    for operator in (
+        matmul,
+        linear,
+        linear_4_bit,
+        conv,
+        conv_transpose,
+        attention,
+        softmax,
+        layer_norm,
+        mean,
+        transpose,
+        layer,
+    )
 }

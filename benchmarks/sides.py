@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+UNTUNED = "untuned"  # A side that is kernsmith's own, and so no peer.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class Prepared:
     trials: int = 0
 
 
+def in_turn(functions: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    turns = itertools.cycle(functions)
+    return functions[0] if len(functions) == 1 else lambda *inputs: next(turns)(*inputs)
+
+
 def prepare_kernsmith(job: Job) -> Prepared:
     import kernsmith as ks
 
@@ -59,6 +67,9 @@ def prepare_kernsmith(job: Job) -> Prepared:
         tuning_seconds = time.perf_counter() - started
         database = ks.Database(work_dir)
         executable = ks.compile(module, target, database=database, precision=precision)
+        executables = [executable]
+        for _ in range(job.case["copies"] - 1):
+            executables.append(ks.Executable(executable.plan))
         trials = len(database.get_all_tuning_records())
     given = job.inputs()
     inputs = [given[port.name] for port in executable.inputs]
@@ -66,7 +77,7 @@ def prepare_kernsmith(job: Job) -> Prepared:
         import torch
 
         inputs = [torch.from_numpy(array).cuda() for array in inputs]
-    return Prepared([functools.partial(executable, *inputs)], str(target), tuning_seconds, trials)
+    return Prepared([functools.partial(in_turn(executables), *inputs)], str(target), tuning_seconds, trials)
 
 
 def prepare_onnxruntime(job: Job) -> Prepared:
@@ -98,7 +109,7 @@ def prepare_openvino(job: Job) -> Prepared:
     return Prepared([lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]], openvino.__version__)
 
 
-def prepare_pytorch(job: Job) -> Prepared:
+def prepare_pytorch(job: Job, compiled: bool = False) -> Prepared:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -110,7 +121,12 @@ def prepare_pytorch(job: Job) -> Prepared:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     case, device = Case(**job.case), "cuda" if job.on_cuda else "cpu"
     inputs = [torch.from_numpy(array).to(device) for array in job.inputs().values()]
-    plain = functools.partial(case.torch_function(lambda weight: weight.to(device)), *inputs)
+
+    def function_with(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+        function = in_turn([case.torch_function(convert) for _ in range(case.copies)])
+        return torch.compile(function, mode="max-autotune-no-cudagraphs") if compiled else function
+
+    plain = functools.partial(function_with(lambda weight: weight.to(device)), *inputs)
     calls: list[Callable[[], Any]] = [plain]
 
     def channels_last(tensor: torch.Tensor) -> torch.Tensor:
@@ -121,7 +137,7 @@ def prepare_pytorch(job: Job) -> Prepared:
             return plain()
 
     if case.has_layouts:
-        function = case.torch_function(channels_last)
+        function = function_with(channels_last)
         if not job.on_cuda:
             calls.append(lambda: function(*inputs).contiguous())
         elif case.parameters.get("channels_last"):
@@ -189,8 +205,10 @@ def prepare_metaschedule(job: Job) -> Prepared:
 
 SIDES = {
     "kernsmith": prepare_kernsmith,
+    UNTUNED: lambda job: prepare_kernsmith(replace(job, seconds=0)),
     "onnxruntime": prepare_onnxruntime,
     "openvino": prepare_openvino,
     "pytorch": prepare_pytorch,
+    "torch.compile": functools.partial(prepare_pytorch, compiled=True),
     "metaschedule": prepare_metaschedule,
 }

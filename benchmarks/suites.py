@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.cases import Case
 from benchmarks.layers import LAYERS, SCALES
-from benchmarks.models import MODELS
+from benchmarks.models import HALF_MODELS, MODELS
 from kernsmith.frontends.workloads import YOLO_LAYERS
 
 
@@ -45,7 +46,8 @@ def operator_set() -> list[Case]:
 
 def gpu_linear_layers() -> list[Case]:
     small = [(1, 2048, 768), (4, 2048, 768), (16, 4096, 4096), (128, 768, 3072), (1021, 509, 1031)]
-    return [product("linear", *sizes, "float16") for sizes in (*small, (1024,) * 3, (4096,) * 3)]
+    cases = [product("linear", *sizes, "float16") for sizes in (*small, (1024,) * 3, (4096,) * 3)]
+    return [*cases, replace(product("linear_4_bit", 1, 4096, 4096, "float16"), copies=20)]
 
 
 def random_cases(seed: int, count: int) -> list[Case]:
@@ -112,6 +114,7 @@ _FIXED: dict[str, Callable[[], list[Case]]] = {
     "quantised": lambda: [Case(f"{name} quantised", name, quantised=True) for name in ("resnet50", "minilm")],
     "gpu-linear": gpu_linear_layers,
     "gpu-yolo": lambda: [yolo_layer(number, dtype) for dtype in ("float32", "float16") for number in YOLO_LAYERS],
+    "gpu-models": lambda: [Case(name, name, dtype="float16") for name in HALF_MODELS],
     "gpu-attention": lambda: [
         attention(n, causal, "float16") for causal in (False, True) for n in (128, 512, 1024, 4096)
     ],

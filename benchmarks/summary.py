@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 
 from benchmarks.harness import Result
+from benchmarks.sides import UNTUNED
 
 Results = dict[str, dict[str, Result]]  # By case, and then by side.
 
@@ -15,7 +16,8 @@ def ratios(sides: dict[str, Result]) -> dict[str, float]:
     """For each peer that has a time, and for the best of them."""
     ours = sides["kernsmith"].seconds
     found = {name: each.seconds / ours for name, each in sides.items() if ours and each.seconds and name != "kernsmith"}
-    return found | {BEST: min(found.values())} if found else {}
+    peers = [ratio for name, ratio in found.items() if name != UNTUNED]
+    return found | {BEST: min(peers)} if peers else found
 
 
 def geometric_means(results: Results) -> dict[str, tuple[float, int]]:
