@@ -34,6 +34,7 @@ def random_space(seed, steps=12, bindings=("parallel", "vector", "unrolled")):
                 lambda: schedule.split(loops[-1], pick([3, 4, 8])),
                 lambda: schedule.fuse(*loops[depth : depth + 2]),
                 lambda: schedule.reorder(*shuffled(loops[depth:])),
+                lambda: schedule.reverse(loop),
                 lambda: schedule.peel(loop),
                 lambda: schedule.pad(stage, loop),
                 lambda: schedule.bind(loop, pick(bindings)),

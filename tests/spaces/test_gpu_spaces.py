@@ -1,13 +1,17 @@
 """Every point of the GPU spaces is right, and within its target's limits."""
 
+import re
+
 import numpy as np
 import pytest
 from gpu_modules import TILED, on_this_card, planned, tiled_module
 from random_modules import KINDS, assert_matches_reference, random_decisions, random_module
 
 import kernsmith as ks
+from kernsmith.ir.index import Index
 from kernsmith.lower import lower
-from kernsmith.spaces import default_space
+from kernsmith.spaces import default_schedule, default_space
+from kernsmith.spaces.gpu.winograd import winograd
 
 HOPPER, AMPERE, TURING = "nvidia/nvidia-h100", "nvidia/nvidia-a100", "nvidia/geforce-rtx-2060"
 SMALL = "qualcomm/adreno"
@@ -151,3 +155,71 @@ def test_split_precision_keeps_the_accuracy_and_the_infinities_of_float32():
     x, y = ks.placeholder(a.shape, name="x"), ks.placeholder(b.shape, name="y")
     plan = planned(ks.function([x, y], [ks.ops.matmul(x, y)]), "cuda", decide=split)
     np.testing.assert_allclose(ks.Executable(plan)(a, b), a.astype("float64") @ b, rtol=3e-6)
+
+
+def deciding(**wanted):
+    def decide(name, options):
+        return wanted.get(name, options[0])
+
+    return decide
+
+
+def convolution(channels, size, features, dtype, channels_last):
+    x = ks.placeholder((2, size, size, channels) if channels_last else (2, channels, size, size), dtype)
+    filters = np.random.default_rng(0).standard_normal((features, channels, 3, 3)) / 16
+    y = ks.ops.conv(x, ks.constant(filters.astype(dtype)), None, 1, 1, channels_last=channels_last)
+    return ks.function([x], [ks.ops.relu(y)])
+
+
+MULTICASTS = [
+    (linear(4090, 136, 4096, "float16"), sharing, resident)
+    for sharing in ((1, 2), (2, 1), (1, 4), (4, 1))
+    for resident in (0, 1)
+]
+
+
+@pytest.mark.parametrize(("module", "sharing", "resident"), MULTICASTS[1::2])
+def test_blocks_of_a_cluster_each_fetch_a_part_of_what_they_share(module, sharing, resident):
+    plan = planned(module, HOPPER, decide=deciding(multicast=sharing, blocks_a_processor=resident))
+    (step,), whole = plan.steps, planned(module, HOPPER, decide=deciding(multicast=(1, 1))).steps[0]
+    assert step.launch.cluster == max(sharing)
+    assert plan.kernels[0].source.count(".multicast::cluster") == 1
+    boxes = [[each.box[1] for each in launch.tensor_maps] for launch in (step.launch, whole.launch)]
+    assert [rows * blocks for rows, blocks in zip(boxes[0], sharing, strict=True)] == boxes[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("module", "sharing", "resident"), MULTICASTS)
+def test_multicast_equals_the_reference(module, sharing, resident):
+    if ks.Target("cuda").hardware.architecture != 90:
+        pytest.skip("wgmma is Hopper's alone")
+    decide = deciding(multicast=sharing, blocks_a_processor=resident)
+    assert_matches_reference(ks.Executable(planned(module, "cuda", decide=decide)), module)
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE])
+def test_interleaved_weights_let_half_results_leave_in_the_widest_vectors(target):
+    source = default_source(linear(2048, 256, 2048, "float16"), target)
+    assert re.search(r"\*\(uint4\*\)&g\d+\[.*\] = ", source)
+    assert not re.search(r"\*\(uint2?\*\)&g\d+\[.*\] = ", source)
+
+
+@pytest.mark.parametrize("target", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("tile", "channels_last"), [(2, True), (4, False)])
+def test_winograd_equals_the_reference(target, tile, channels_last):
+    module = convolution(20, 13, 24, "float32", channels_last)
+    plan = planned(
+        module,
+        target,
+        lambda schedule: winograd(schedule, schedule.target.hardware, schedule.stages[0], tile, schedule.stages[1:]),
+    )
+    assert_matches_reference(ks.Executable(plan), module)
+
+
+def test_the_longest_rows_of_causal_attention_start_first():
+    q = ks.placeholder((4, 1024, 64), "float16")
+    (task,) = ks.extract_tasks(ks.function([q], [ks.ops.attention(q, q, q, causal=True)]), HOPPER)
+    schedule = default_schedule(task, ks.Target(HOPPER))
+    last = schedule.stages[-1]
+    first = {schedule.counter(loop): Index.of(0) for loop in schedule.loops(last)}
+    assert schedule.stage(last).indices[1].substituted(first).constant >= 1024 - 256

@@ -66,6 +66,7 @@ class Barrier:
 
     scope: Memory
     operands: tuple[Expr, ...] = ()
+    shared_only: bool = False  # A cluster's barrier is far quicker if it need not order global memory.
 
 
 @dataclass(frozen=True, eq=False)

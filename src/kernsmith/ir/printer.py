@@ -156,7 +156,7 @@ class Printer:
             case Loop(var, body, binding):
                 marks = [binding.value] * (binding is not Binding.SERIAL)
                 marks += ["in order"] * tree.ordered + ["peeled"] * tree.peeled
-                marks += [f"in {tree.stages} stages"] * (tree.stages > 1) + ["specialised"] * tree.specialised
+                marks += [f"in {tree.stages} stages"] * (tree.stages > 1) + ["specialised"] * bool(tree.specialised)
                 marks += [f"prefetching {self.name(tensor)} for {outer}" for tensor, outer in tree.prefetched]
                 yield f"for {self._ranges([var])}{''.join(f' {mark}' for mark in marks)}:"
                 yield from _indented(line for child in body for line in self._tree(child))

@@ -108,7 +108,7 @@ class Loop:
     peeled: bool = False  # Iterations at a border get code of their own, and the others lose their guards.
     prefetched: tuple[tuple[Tensor, str], ...] = ()  # Tensors to fetch ahead, each for the next turn of an outer loop.
     stages: int = 1  # Copies into shared memory run ahead through a ring of this many buffers.
-    specialised: bool = False  # A warp of their own issues the bulk copies inside.
+    specialised: int = 0  # The warps of their own that issue the bulk copies inside.
 
     @property
     def name(self) -> str:

@@ -38,15 +38,16 @@ def lower(program: Program, hardware: Hardware) -> Lowered:
     if isinstance(hardware, Cpu):
         kernels = tuple(_cpu_kernel(part) for tree in nests for part in explicit(tree, hardware))
     else:
-        kernels = tuple(_gpu_kernel(tree, hardware) for tree in nests)
+        constants = program.constant.union(*(stage.outputs for stage in prepared.values()))
+        kernels = tuple(_gpu_kernel(tree, hardware, constants) for tree in nests)
     written = (tensor for leaf in leaves(*nests) for tensor in leaf.targets if tensor.memory is Memory.GLOBAL)
     workspace = tuple(tensor for tensor in dict.fromkeys(written) if tensor not in program.outputs)
     return Lowered(kernels, tuple(prepared.values()), workspace)
 
 
-def _gpu_kernel(tree: Tree, gpu: Gpu) -> Kernel:
+def _gpu_kernel(tree: Tree, gpu: Gpu, constants: frozenset[Tensor]) -> Kernel:
     grid = _grid(tree, (Binding.BLOCK,))
-    kernel = block_kernel(leaves(tree)[-1].name, grid[-1].body if grid else (tree,), grid, gpu)
+    kernel = block_kernel(leaves(tree)[-1].name, grid[-1].body if grid else (tree,), grid, gpu, constants)
     body = _counted(grid, kernel.item.index // kernel.cluster, kernel.body) if kernel.item.extent != 0 else ()
     return replace(kernel, body=body, sizes=_sizes(tree, list(lifetimes([tree]))))
 

@@ -105,6 +105,11 @@ def pipeline(program: Program, name: str, stages: int) -> Program:
     return replaced(program, name, replace(loop, stages=stages))
 
 
-def specialise_warps(program: Program, name: str) -> Program:
-    """Give the bulk copies inside a loop to one more warp, which does nothing else and so is never held up."""
-    return replaced(program, name, replace(find_loop(program, name)[0], specialised=True))
+def specialise_warps(program: Program, name: str, warps: int = 1) -> Program:
+    """Give the bulk copies inside a loop to one more warp, which does nothing else and so is never held up.
+
+    A second warp takes the copies of constants, and starts on them while the kernel before this one still runs.
+    """
+    if warps not in (1, 2):
+        raise ScheduleError(f"cannot give the copies in {name} to {warps!r} warps: use 1 or 2")
+    return replaced(program, name, replace(find_loop(program, name)[0], specialised=warps))

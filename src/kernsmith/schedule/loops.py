@@ -1,4 +1,4 @@
-"""Primitives that change only loops: split, fuse, reorder, peel, pad, bind and prefetch."""
+"""Primitives that change only loops: split, fuse, reorder, reverse, peel, pad, bind and prefetch."""
 
 from __future__ import annotations
 
@@ -112,6 +112,15 @@ def reorder(program: Program, *names: str) -> Program:
     if [loop for loop in order if loop.ordered] != [loop for loop in nest if loop.ordered]:
         raise ScheduleError(f"cannot reorder: {', '.join(x.name for x in nest if x.ordered)} must run in that order")
     return replaced(program, nest[0].name, *rewrapped(order, *innermost.body))
+
+
+def reverse(program: Program, name: str) -> Program:
+    """Run a loop from its last iteration to its first."""
+    loop, _ = find_loop(program, name)
+    if loop.ordered:
+        raise ScheduleError(f"cannot reverse {name}: its iterations must run in order")
+    body = _recounted(loop.body, {loop.var: loop.var.extent - 1 - loop.var.index}, [loop.var], ALWAYS)
+    return replaced(program, name, replace(loop, body=body))
 
 
 def peel(program: Program, name: str) -> Program:

@@ -25,7 +25,7 @@ PRIMITIVES: dict[str, Callable[..., Program]] = {
     for primitive in cast(
         list[Callable[..., Program]],
         [
-            *(loops.split, loops.fuse, loops.reorder, loops.peel, loops.pad, loops.bind, loops.prefetch),
+            *(loops.split, loops.fuse, loops.reorder, loops.reverse, loops.peel, loops.pad, loops.bind, loops.prefetch),
             *(placement.inline, placement.compute_at, placement.consume_at),
             *(memory.stage_in, memory.stage_out, memory.set_layout, memory.factor_reduction),
             *(streaming.stream_reduction, rewrite.rewrite),
@@ -129,6 +129,9 @@ class Schedule:
     def reorder(self, *names: str) -> None:
         self._apply(loops.reorder, *names)
 
+    def reverse(self, loop: str) -> None:
+        self._apply(loops.reverse, loop)
+
     def peel(self, loop: str) -> None:
         self._apply(loops.peel, loop)
 
@@ -195,8 +198,8 @@ class Schedule:
     def pipeline(self, loop: str, stages: int) -> None:
         self._apply(hardware.pipeline, loop, stages)
 
-    def specialise_warps(self, loop: str) -> None:
-        self._apply(hardware.specialise_warps, loop)
+    def specialise_warps(self, loop: str, warps: int = 1) -> None:
+        self._apply(hardware.specialise_warps, loop, warps)
 
     def __repr__(self) -> str:
         return repr(self.program)

@@ -8,7 +8,23 @@ from functools import reduce
 from typing import TypeVar
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Apply, Const, Expr, Holds, Op, Read, Tensor, apply, cast, factors, select, substituted
+from kernsmith.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Holds,
+    Op,
+    Read,
+    Rewriter,
+    Tensor,
+    apply,
+    cast,
+    factors,
+    reads,
+    replacing_reads,
+    select,
+    substituted,
+)
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.program import Leaf, Loop, Program, Tree, leaves, mapped
@@ -38,6 +54,7 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
     Whenever the maximum rises, the sums so far are scaled down. Blocks whose terms are all masked are skipped.
     With `narrow`, an exponential that multiplies a half type is rounded to it, as tensor cores need.
     """
+    program = _scores_widened(program, find_leaf(program, stage)[0])
     peak, path = find_leaf(program, stage)
     if peak.reducer is None or peak.reducer.op is not Op.MAX or len(peak.reduced) != 1:
         raise ScheduleError(f"cannot stream {stage}: it must be a maximum over one axis")
@@ -50,6 +67,11 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
     sums = [_as_sum(program, leaf, peak, len(shared)) for leaf in readers(program, [maximum]) if leaf.reducer]
     if not sums:
         raise ScheduleError(f"cannot stream {stage}: no sum depends on it")
+    program, factor = _scores_unscaled(program, peak, sums)
+
+    def power(value: Expr, shift: Expr) -> Expr:
+        gap = apply(Op.SUB, value, shift)
+        return apply(Op.EXP, gap if factor == 1 else apply(Op.MUL, gap, Const(factor, gap.dtype)))
 
     names = Names(program)
     block = Var(names.fresh(f"{stage}.block"), ceil_div(term.extent, size))
@@ -84,8 +106,8 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
     after = Read(risen, peak.indices)
     # Until a row has met a term that is not masked, its maximum is no use as a shift.
     shift = select(apply(Op.EQ, after, peak.reducer.identities[0]), Const(0, after.dtype), after)
-    scale, scaling = define("_scale", peak.indices, rows, apply(Op.EXP, apply(Op.SUB, before, shift)))
-    exponential = apply(Op.EXP, apply(Op.SUB, score, shift))
+    scale, scaling = define("_scale", peak.indices, rows, power(before, shift))
+    exponential = power(score, shift)
     weight, weighing = define("_weight", widened(peak.indices, offset.index), widened(rows, offset), exponential)
     starts = [*restart(peak, rows)]
     steps = [*update(replace(peak, name=risen.name, targets=(risen,)), rows, score, before), scaling, weighing]
@@ -125,6 +147,56 @@ def _placed(program: Program, name: str, starts: Sequence[Tree], stream: Loop) -
     if read_in(stream) & written_in(*siblings[siblings.index(old) + 1 :]):
         raise ScheduleError(f"cannot stream {leaves(old)[0].name}: its sums read tensors that are made after it")
     return replaced(program, name, *starts, stream)
+
+
+def _map_of(program: Program, value: Expr) -> Leaf | None:
+    """The map that alone makes what a value reads, if that is no output."""
+    if not isinstance(value, Read) or value.tensor in program.outputs:
+        return None
+    makers = writers(program, value.tensor)
+    return makers[0] if len(makers) == len(makers[0].targets if makers else ()) == 1 and not makers[0].reducer else None
+
+
+def _scores_unscaled(program: Program, peak: Leaf, sums: Sequence[_Sum]) -> tuple[Program, float]:
+    """Take a positive constant factor out of the scores: it costs nothing beside the exponential's own."""
+    if (maker := _map_of(program, score := peak.values[0])) is None or not isinstance(score, Read):
+        return program, 1
+    tensors, members = {*maker.targets, *peak.targets}, {peak, *(found.leaf for found in sums)}
+    others = reads(*(value for found in sums for value in (*found.weights, *(scale for _, scale in found.scales))))
+    private = members.issuperset(readers(program, tensors)) and tensors.isdisjoint(r.tensor for r in others)
+    if not private or peak.targets[0] in program.outputs or not score.guard.always:
+        return program, 1
+    value, kept, masked = maker.values[0], None, Const(score.dtype.limits[0], score.dtype)
+    if isinstance(value, Apply) and value.op is Op.SELECT and value.args[2] == masked:
+        kept, value, _ = value.args
+    match value:
+        case Apply(Op.MUL, (raw, Const(factor))) if 0 < factor <= 1:
+            value = raw if kept is None else select(kept, raw, masked)
+            return replaced(program, maker.name, replace(maker, values=(value,))), factor
+    return program, 1
+
+
+def _scores_widened(program: Program, peak: Leaf) -> Program:
+    """Keep scores of a half type in float32: rounding each would cost as much as its exponential."""
+    score = _unwrapped(peak.values[0])
+    if not score.dtype.is_half or (maker := _map_of(program, score)) is None:
+        return program
+    (half,) = maker.targets
+    wide = replace(half, dtype=half.dtype.arithmetic)
+    narrowed = replacing_reads(lambda r: cast(replace(r, tensor=wide), half.dtype) if r.tensor is half else r)
+    kept = Rewriter(lambda node: _unwrapped(node) if node.dtype is wide.dtype and _reads(node, wide) else node)
+    for user in readers(program, [half]):
+        program = replaced(program, user.name, user.rewritten(narrowed).rewritten(kept))
+    return replaced(program, maker.name, replace(maker, targets=(wide,), values=(_wide(maker.values[0]),)))
+
+
+def _wide(value: Expr) -> Expr:
+    """A value of a half type, computed in float32 with no rounding on the way."""
+    if isinstance(value, Const):
+        return Const(value.value, value.dtype.arithmetic)
+    if isinstance(value, Apply) and value.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SELECT):
+        return apply(value.op, *(_wide(arg) if arg.dtype is value.dtype else arg for arg in value.args))
+    return cast(_unwrapped(value), value.dtype.arithmetic)
 
 
 def _maps_inlined(program: Program, maximum: Tensor) -> Program:

@@ -11,6 +11,7 @@ from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import Apply, Const, Expr, Op, apply
 from kernsmith.targets.hardware import Gpu
 
+WARP = 32  # The threads that issue an instruction together.
 TF32_BITS = 0xFFFFE000  # The bits of a float32 that tensor cores read.
 
 
@@ -63,13 +64,15 @@ class Copy:
     """A copy from global to shared memory that runs while its issuer goes on, and gives zeros where its guard fails.
 
     Each thread copies a vector, which completes with its group. Or, if `bulk`, one thread copies a box of a tensor
-    map that the host builds, which completes on a barrier in shared memory.
+    map that the host builds, which completes on a barrier in shared memory. A `multicast` box reaches the same place
+    in every block of the cluster.
     """
 
     name: str
     architectures: range
     bulk: bool
     text: str
+    multicast: bool = False
 
 
 Atom: TypeAlias = Product | Copy
@@ -141,14 +144,11 @@ def _products() -> Iterator[Product]:
             )
 
 
+_BOX = "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _COPIES = (
     Copy("cp.async", range(80, 1000), False, "cp.async.{cache}.shared.global [%0], [%1], {bytes}, %2;"),
-    Copy(
-        "tma",
-        range(90, 1000),
-        True,
-        "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {corner}], [%2];",
-    ),
+    Copy("tma", range(90, 1000), True, _BOX + " [%0], [%1, {corner}], [%2];"),
+    Copy("tma.multicast", range(90, 1000), True, _BOX + ".multicast::cluster [%0], [%1, {corner}], [%2], {all};", True),
 )
 
 _ALL: list[Atom] = [*_products(), *_COPIES]

@@ -39,6 +39,9 @@ class Dialect:
     bitcasts: Mapping[tuple[DType, DType], str]  # Between floats and unsigned integers.
     functions: Mapping[str, str]  # Printed only where they are called. Each may call those before it.
 
+    shared_barrier: str = ""  # Of a cluster, for shared memory alone.
+    warp: str = ""  # The number of a thread's warp, in a form that the compiler knows all its threads to share.
+
     # For languages with pointers.
     qualifiers: Mapping[Memory, str] = field(default_factory=dict)
     restrict: str = ""
@@ -86,11 +89,14 @@ CUDA = Dialect(
     shared="extern __shared__ __align__(1024) uint4 shared[];",
     item="blockIdx.x",
     thread="threadIdx.x",
+    warp="__shfl_sync(~0u, threadIdx.x >> 5, 0)",
     barriers={
         Memory.SHARED: "__syncthreads();",
         Memory.GLOBAL: "__syncthreads();",
         Memory.CLUSTER: 'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");',
     },
+    shared_barrier='asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; '
+    'barrier.cluster.wait;" ::: "memory");',
     words="make_uint{count}({items})",
     float_suffix="f",
     bitcasts={
@@ -98,6 +104,11 @@ CUDA = Dialect(
         (DType.UINT32, DType.FLOAT32): "__uint_as_float({})",
         (DType.FLOAT64, DType.UINT64): "(uint64)__double_as_longlong({})",
         (DType.UINT64, DType.FLOAT64): "__longlong_as_double((long long){})",
+    },
+    # Two additions are four times as quick as the instruction that converts a narrow integer.
+    conversions={
+        (dtype, DType.FLOAT32): "(__int_as_float({} + 0x4b400000) - 12582912.0f)"
+        for dtype in (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
     },
     functions={
         **_EXTREMES,
@@ -108,8 +119,8 @@ CUDA = Dialect(
         "to_halves": _since_sm80(
             "uint to_halves", "cvt.rn.f16x2.f32 %0, %2, %1;", "to_half(a) | (uint)to_half(b) << 16"
         ),
-        "rough_exp": "float rough_exp(float a) {\n"
-        '  float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a * 1.44269504f)); return r;\n}',
+        "rough_exp": "float rough_exp(float a, float scale) {\n"
+        '  float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(a * (scale * 1.44269504f))); return r;\n}',
         "in_block": "void* in_block(void* own, int rank) {\n"
         '  void* r; asm("mapa.u64 %0, %1, %2;" : "=l"(r) : "l"(own), "r"(rank)); return r;\n}',
     },

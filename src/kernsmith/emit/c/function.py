@@ -13,6 +13,7 @@ from kernsmith.ir.expr import Const, Expr, IndexValue, Memory, Read, Tensor
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.kernel import Assign, Barrier, For, If, Instruction, Kernel, Let, Role, Shuffle, Statement, Store
 from kernsmith.ir.size import Size, greatest
+from kernsmith.targets.atoms import WARP
 
 CONSTRAINTS = {Role.READ: "", Role.WRITTEN: "=", Role.UPDATED: "+"}
 
@@ -46,6 +47,10 @@ class Function:
                 self._indices.names[dim] = writer.declared(type, self._size(n), "n")
             self._declare_item()
             self._declare(kernel.thread, dialect.thread)
+            if kernel.tensor_maps:
+                # Counters and descriptors can then live in the registers that a warp shares.
+                self._declare(warp := Var("warp", kernel.thread.extent // WARP), dialect.warp)
+                self._indices.warps[kernel.thread] = warp.index
             for counter in kernel.counters:
                 self._declare(counter, "0", constant=False)
             self._statements(kernel.body)
@@ -106,6 +111,8 @@ class Function:
                     self._loop(statement)
                 case Let(var, index, inner):
                     self._declare(var, indices.index(index))
+                    if index.var in indices.warps:
+                        indices.warps[var] = indices.warps[index.var]
                     self._statements(inner)
                 case If(guard, inner, otherwise):
                     with writer.block(f"if ({indices.guard(guard)})"):
@@ -113,8 +120,8 @@ class Function:
                     if otherwise:
                         with writer.block("else"):
                             self._statements(otherwise)
-                case Barrier(scope):
-                    writer.line(self._dialect.barriers[scope])
+                case Barrier(scope, _, shared_only):
+                    writer.line(self._dialect.shared_barrier if shared_only else self._dialect.barriers[scope])
                 case Assign(var, (value,)):
                     writer.line(f"{indices.names[var]} = {self._integer(value)};")
                 case Shuffle(distance, (Read(tensor, (address,)), source)):

@@ -12,6 +12,7 @@ from kernsmith.ir.expr import Expr, Gathered
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Digit, Index, Part, Var
 from kernsmith.ir.size import Dim, Extent, Quotient, Size, greatest, least, terms_of
+from kernsmith.targets.atoms import WARP
 
 
 def _magnitude(*extents: Extent) -> int:
@@ -31,6 +32,7 @@ def is_wide(index: Index) -> bool:
 class Indices:
     def __init__(self, writer: Writer, value_of: Callable[[Expr], str]) -> None:
         self.names: dict[Var | Dim, str] = {}
+        self.warps: dict[Var, Index] = {}  # For a thread's number, that of its warp.
         self._writer = writer
         self._value_of = value_of
 
@@ -66,6 +68,8 @@ class Indices:
 
     def _digit(self, digit: Digit) -> str:
         match digit:
+            case Part(form, int(divisor), modulus) if form.var in self.warps and divisor % WARP == 0:
+                return self._part(self.warps[form.var], divisor // WARP, modulus)
             case Part(form, divisor, modulus):
                 text = self._part(form, divisor, modulus)
                 return f"(int){text}" if is_wide(form) and not is_wide(Index({digit: 1}, 0)) else text

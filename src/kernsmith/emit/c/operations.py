@@ -74,8 +74,6 @@ def operation(writer: Writer, node: Apply, args: Sequence[str]) -> str:
         return f"({first} {op.value} {args[1]})"
     if op is Op.NEG:
         return f"(-{first})"
-    if op is Op.EXP and source is DType.FLOAT32 and writer.rough and "rough_exp" in writer.dialect.functions:
-        return f"rough_exp({first})"
     if op in (Op.MIN, Op.MAX):
         return f"{op.value}_{writer.type(source)}({', '.join(args)})"
     return f"{op.value}{writer.dialect.float_suffix * (source is DType.FLOAT32)}({', '.join(args)})"

@@ -56,6 +56,10 @@ class Values:
         match node:
             case Const(number, dtype):
                 return constant(self._writer, number, dtype)
+            case Apply(Op.EXP, (power,), DType.FLOAT32) if self._writer.rough:
+                scaled = isinstance(power, Apply) and power.op is Op.MUL and isinstance(power.args[1], Const)
+                parts = power.children if scaled else (power, Const(1, power.dtype))
+                return f"rough_exp({', '.join(map(self.value, parts))})"
             case Apply(_, args):
                 return operation(self._writer, node, [self.value(arg) for arg in args])
             case Holds(guard):

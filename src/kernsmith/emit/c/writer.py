@@ -17,7 +17,7 @@ def unsigned(dtype: DType) -> DType:
 
 class Writer:
     def __init__(self, dialect: Dialect, rough: bool) -> None:
-        self.dialect, self.rough = dialect, rough
+        self.dialect, self.rough = dialect, rough and "rough_exp" in dialect.functions
         self.lines: list[str] = []
         self._depth = 0
         self._counts: Counter[str] = Counter()

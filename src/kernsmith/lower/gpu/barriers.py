@@ -35,12 +35,18 @@ class Barriers:
     def __init__(self, team: Team, bytes_of: Mapping[Tensor, range], ringed: set[Tensor], exposed: set[Tensor]) -> None:
         self._team, self._bytes_of, self._ringed, self._exposed = team, bytes_of, ringed, exposed
         self._written: set[Tensor] = set()
+        self._shared_only = False  # No two accesses to global memory need ordering.
 
     def placed(self, trees: Sequence[Tree]) -> tuple[Tree, ...]:
         self._written = {tensor for leaf in leaves(*trees) for tensor in leaf.targets} | self._bytes_of.keys()
+        touched = [a for leaf in leaves(*trees) for a in self._leaf(leaf)[1] if a.tensor.memory is Memory.GLOBAL]
+        self._shared_only = self._needed(frozenset(touched), frozenset(touched)) is None
         body, _, pending = self._sequence(trees)
         # A block must outlive the reads of its shared memory.
-        return (*body, barrier(Memory.CLUSTER)) if any(map(self._is_remote, pending)) else body
+        return (*body, self._barrier(Memory.CLUSTER)) if any(map(self._is_remote, pending)) else body
+
+    def _barrier(self, scope: Memory) -> Issue:
+        return barrier(scope, self._shared_only and scope is Memory.CLUSTER)
 
     def _sequence(self, trees: Sequence[Tree]) -> tuple[tuple[Tree, ...], _Accesses, _Accesses]:
         """The trees with barriers, the accesses that none orders with what came before, and with what comes after."""
@@ -53,7 +59,7 @@ class Barriers:
             if isinstance(tree, Issue) and isinstance(tree.effect, Barrier):
                 scope: Memory | None = tree.effect.scope
             elif (scope := self._needed(pending, first)) is not None:
-                body.append(barrier(scope))
+                body.append(self._barrier(scope))
             if scope is not None:
                 pending = self._unordered(pending, [scope])
                 passed.append(scope)
@@ -74,7 +80,7 @@ class Barriers:
         # The loop may not run at all, so its barriers order nothing that is outside it.
         body, head, tail = self._sequence(loop.body)
         if loop.var.extent != 1 and (scope := self._needed(tail, head)) is not None:
-            body, head = (barrier(scope), *body), self._unordered(head, [scope])
+            body, head = (self._barrier(scope), *body), self._unordered(head, [scope])
         return replace(loop, body=body), head, tail
 
     def _unordered(self, touched: _Accesses, scopes: Iterable[Memory]) -> _Accesses:

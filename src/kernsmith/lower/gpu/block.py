@@ -34,7 +34,7 @@ VECTOR_BYTES = 16
 ATOM_ALIGNMENT = 1024  # The pattern of the widest swizzle repeats after this many bytes.
 
 
-def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu) -> Kernel:
+def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constants: frozenset[Tensor]) -> Kernel:
     """The kernel whose body is the trees, with the counters of the grid still to be set and no sizes."""
     threads, cluster = width(trees, Binding.THREAD), width(trees, Binding.CLUSTER)
     _require(name, "blocks in a cluster", cluster, gpu.max_cluster)
@@ -42,8 +42,8 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu) -> Kern
         raise ScheduleError(f"{name} computes in float64, which {gpu.name} lacks: convert the model to float32")
     # Only CUDA's language has shuffles.
     team = Team(Var("thread", threads), Var("rank", cluster), gpu.warp if gpu.architecture else 1)
-    roles, views = _roles(trees, grid, team, gpu)
-    thread = Var("thread", threads + team.warp) if roles.producer else team.thread
+    roles, views = _roles(trees, grid, team, gpu, constants)
+    thread = Var("thread", threads + team.warp * roles.warp.extent) if roles.producer else team.thread
     _require(name, "threads in a block", greatest(thread.extent), gpu.max_threads)
 
     lives = lifetimes([*roles.setup, *roles.producer, *roles.consumers])
@@ -73,15 +73,16 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu) -> Kern
     if not roles.producer:
         body = (*entry, *statements(consumers))
     else:
-        producing = Guard.of([thread.index - threads, threads - thread.index])
+        own = thread.index // team.warp - threads // team.warp
+        producing = If(Guard.of([-(thread.index % team.warp)]), (Let(roles.warp, own, statements(roles.producer)),))
         body = (
-            If(producing, statements(roles.setup)),
-            Barrier(Memory.SHARED),
-            *entry,
+            If(Guard.of([thread.index - threads, threads - thread.index]), statements(roles.setup)),
+            Barrier(Memory.CLUSTER, shared_only=True) if roles.multicast else Barrier(Memory.SHARED),
+            *(entry if roles.warp.extent == 1 else (If(Guard.of([-own]), entry),)),
             If(
-                Guard.of([threads - 1 - thread.index]),
+                Guard.of([-1 - own]),
                 (Let(team.thread, thread.index, statements(_among_consumers(consumers, threads))),),
-                (If(producing, statements(roles.producer)),),
+                (producing,),
             ),
         )
     copies = [leaf for leaf in leaves(*roles.producer) if isinstance(leaf, BulkCopy)]
@@ -105,18 +106,24 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu) -> Kern
     )
 
 
-def _roles(trees: Sequence[Tree], grid: Path, team: Team, gpu: Gpu) -> tuple[Roles, dict[Tensor, Tensor]]:
+def _roles(
+    trees: Sequence[Tree], grid: Path, team: Team, gpu: Gpu, constants: frozenset[Tensor]
+) -> tuple[Roles, dict[Tensor, Tensor]]:
     """The trees as each thread runs them, but for the barriers between stages; and the views of other blocks."""
     written = {tensor for leaf in leaves(*trees) for tensor in leaf.targets}
     trees = with_instructions(privatised(trees), gpu)
+    eager: set[Tensor] = set()
     for leaf, path in descend(trees, grid):
-        if isinstance(leaf, BulkCopy) and (leaf.source in written or not any(loop.specialised for loop in path)):
-            raise ScheduleError(
-                f"the bulk copy {leaf.name} needs specialise_warps, and a tensor made before its kernel"
-            )
+        if isinstance(leaf, BulkCopy):
+            warps = max(loop.specialised for loop in path) if path else 0
+            if leaf.source in written or not warps:
+                raise ScheduleError(
+                    f"the bulk copy {leaf.name} needs specialise_warps, and a tensor made before its kernel"
+                )
+            eager |= {leaf.source} & constants if warps > 1 else set()
     trees = [part for tree in distributed(trees, team) for part in explicit(tree)]
     trees, views = across_cluster(in_registers(trees, {team.thread, team.rank}), team.rank)
-    roles = specialised(trees, team)
+    roles = specialised(trees, team, eager)
     roles.consumers, rings = pipelined(roles.consumers)
     roles.rings |= rings
     return roles, views

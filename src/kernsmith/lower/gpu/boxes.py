@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kernsmith.ir.artifact import TensorMap
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Read, Tensor, index_value
+from kernsmith.ir.expr import Const, Read, Tensor, index_value, substituted
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var, flattened
 from kernsmith.ir.kernel import Role
@@ -30,7 +30,8 @@ class BulkCopy(Issue):
 
     source: Tensor
     tensor_map: TensorMap
-    bytes: int
+    bytes: int  # That reach each block.
+    multicast: bool
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
 
     if not variables or any(loop.binding is Binding.THREAD for loop in path):
         raise refuse("its own loops must be serial, and inside no thread loop")
+    blocks = _blocks_sharing(leaf, path, path[-len(box) - 1 : -len(box)]) if atom.multicast else None
     size, corner = target.dtype.bytes, dict.fromkeys(variables, ZERO)
     place, row = flattened(leaf.indices, target.shape), greatest(variables[0].extent) * size
     first = place.substituted(corner)
@@ -83,6 +85,7 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
     if not access.guard.given(borders & leaf.guard & Guard.inside(access.indices, access.tensor.shape)).always:
         raise refuse(f"its zeros must be those outside {access.tensor.name}")
 
+    senders = greatest(blocks.extent) if blocks else 1
     coordinates = ", ".join(f"%{BARRIER + 1 + n}" for n in range(len(dimensions)))
     operands = [
         (Role.ADDRESS, Read(target, tuple(index.substituted(corner) for index in leaf.indices))),
@@ -90,8 +93,11 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
         (Role.ADDRESS, Const(0, DType.INT32)),
         *((Role.INTEGER, index_value(start)) for start in starts),
     ]
-    text = atom.text.format(rank=len(dimensions), corner=f"{{{coordinates}}}")
-    issue = instruction(leaf.name, text, operands, [target], leaf.guard.somewhere(set(variables)))
+    text = atom.text.format(rank=len(dimensions), corner=f"{{{coordinates}}}", all=2**senders - 1)
+    if blocks:
+        box.append(path[-len(box) - 1])
+        operands = [(role, substituted(value, {box[-1].var: blocks.index})) for role, value in operands]
+    issue = instruction(leaf.name, text, operands, [target], leaf.guard.somewhere({loop.var for loop in box}))
     tensor_map = TensorMap(
         buffer=0,
         dtype=str(DType.UINT8 if size == 1 else target.dtype if target.dtype.is_float else f"uint{8 * size}"),
@@ -101,9 +107,23 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
         steps=tuple(strides),
         swizzle=target.swizzle,
     )
-    moved = greatest(product(var.extent for var in variables)) * size
+    moved = greatest(product(var.extent for var in variables)) * size * senders
     fields = issue.name, issue.targets, (), issue.values, issue.guard
-    return box[-1], BulkCopy(*fields, effect=issue.effect, source=access.tensor, tensor_map=tensor_map, bytes=moved)
+    return box[-1], BulkCopy(
+        *fields, effect=issue.effect, source=access.tensor, tensor_map=tensor_map, bytes=moved, multicast=atom.multicast
+    )
+
+
+def _blocks_sharing(leaf: Leaf, path: Path, parts: Path) -> Var:
+    """The loop over the blocks of a cluster, each of which sends one iteration of `parts` to them all."""
+    clusters = [loop.var for loop in path if loop.binding is Binding.CLUSTER]
+    dealt = [loop.var.extent for loop in parts if loop.binding is Binding.UNROLLED and len(loop.body) == 1]
+    if len(dealt) != 1 or [var.extent for var in clusters] != dealt or clusters[0] in leaf.variables:
+        raise ScheduleError(
+            f"cannot multicast {leaf.name}: it must be the same in each iteration of one cluster loop, "
+            "and have an unrolled loop of that length around its box"
+        )
+    return clusters[0]
 
 
 def _dimensions(access: Read, variables: list[Var]) -> list[_Dimension]:

@@ -42,8 +42,8 @@ def ordering(text: str) -> Issue:
     return replace(instruction("ordering", text), together=True, passive=True)
 
 
-def barrier(scope: Memory) -> Issue:
-    return Issue("barrier", (), (), (), effect=Barrier(scope), together=True, passive=True)
+def barrier(scope: Memory, shared_only: bool = False) -> Issue:
+    return Issue("barrier", (), (), (), effect=Barrier(scope, (), shared_only), together=True, passive=True)
 
 
 def accesses(leaf: Leaf) -> Iterator[tuple[Read, bool]]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kernsmith.ir.expr import Expr, Memory, Read, Tensor, made_safe, substituted
+from kernsmith.ir.expr import Expr, Memory, Read, Tensor, index_value, made_safe, substituted
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var, flattened, unflattened
 from kernsmith.ir.kernel import Role
@@ -21,7 +21,7 @@ SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 # The low word holds the address and the leading offset, and the high one the stride offset and the swizzle.
 DESCRIPTOR = (
     ".reg .b32 {{name}}32; .reg .b64 {{name}}; bfe.u32 {{name}}32, {{address}}, 4, 14; "
-    "or.b32 {{name}}32, {{name}}32, {low}; mov.b64 {{name}}, {{{{{{name}}32, {high}}}}}; "
+    "add.u32 {{name}}32, {{name}}32, {{low}}; mov.b64 {{name}}, {{{{{{name}}32, {high}}}}}; "
 )
 
 
@@ -56,12 +56,12 @@ class Operand:
 
     operands: Sequence[tuple[Role, Expr]]
     loads: Sequence[Tree] = ()
-    descriptor: str = ""  # Text that makes the descriptor `{name}` of an `{address}`.
+    descriptor: str = ""  # Text that makes the descriptor `{name}` of an `{address}`, adding to its `{low}` word.
     transposed: bool = False
     reach: tuple[Expr, ...] = ()  # The last element behind a descriptor.
 
 
-def described(matrix: Matrix) -> Operand | None:
+def described(matrix: Matrix, batch: Path) -> Operand | None:
     """A descriptor, if the matrix lies in swizzled rows along either of its axes, in evenly spaced groups of eight."""
     if (tensor := matrix.shared) is None or not tensor.swizzle:
         return None
@@ -85,9 +85,12 @@ def described(matrix: Matrix) -> Operand | None:
     if matrix.address(along, term) != first + expected or not aligned or (transposed and not tensor.dtype.is_half):
         return None
     low, high = leading * size // CHUNK << 16, stride * size // CHUNK | SWIZZLE_MODES[tensor.swizzle] << 30
+    # The atoms of a batch share one address, so that each of their descriptors takes one addition.
+    origin = {loop.var: ZERO for loop in batch}
+    onward = (first - first.substituted(origin)) * size // CHUNK
     return Operand(
-        [(Role.ADDRESS, matrix.at(0, 0))],
-        descriptor=DESCRIPTOR.format(low=low, high=high),
+        [(Role.ADDRESS, substituted(matrix.at(0, 0), origin)), (Role.INTEGER, index_value(onward + low))],
+        descriptor=DESCRIPTOR.format(high=high),
         transposed=transposed,
         reach=(matrix.at(length - 1, depth - 1),),
     )

@@ -10,6 +10,7 @@ from kernsmith.ir.expr import Memory, Read, Tensor
 from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.program import Tree, leaves
 from kernsmith.ir.size import greatest
+from kernsmith.lower.gpu.boxes import BulkCopy
 from kernsmith.lower.gpu.effects import accesses, relocated
 
 
@@ -76,9 +77,10 @@ def across_cluster(trees: Sequence[Tree], rank: Var) -> tuple[tuple[Tree, ...], 
     """
     views: dict[Tensor, Tensor] = {}
     moves: dict[Tensor, tuple[int, Tensor, Tensor]] = {}
+    whole = {leaf.targets[0] for leaf in leaves(*trees) if isinstance(leaf, BulkCopy) and leaf.multicast}
     for tensor, uses in _uses(trees, Memory.SHARED).items():
         written = [access for _, access, writes in uses if writes]
-        if any(rank in access.variables for access in written):
+        if tensor not in whole and any(rank in access.variables for access in written):
             axis = next((n for n in range(len(tensor.shape)) if all(a.indices[n].var is rank for a in written)), None)
             if axis is None:
                 raise ScheduleError(f"the blocks of a cluster can share {tensor.name} only along a whole axis")

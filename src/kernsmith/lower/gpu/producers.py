@@ -1,12 +1,14 @@
-"""Specialised warps: one thread issues every bulk copy, and hands tiles to the others through rings of buffers.
+"""Specialised warps: one thread of each issues bulk copies, and hands tiles to the others through rings of buffers.
 
 Each slot of a ring has a barrier in shared memory that says it is full, and one that says it is empty again. Both sides
-count their turns, and so know the slot and the phase to wait for.
+count their turns, and so know the slot and the phase to wait for. A slot that takes a multicast is empty only once
+every block of the cluster is done with it.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,32 +21,46 @@ from kernsmith.ir.kernel import Assign, Role
 from kernsmith.ir.program import Binding, Leaf, Loop, Tree, descend, leaves, mapped
 from kernsmith.ir.size import greatest, product
 from kernsmith.lower.gpu.boxes import BARRIER, BulkCopy
-from kernsmith.lower.gpu.effects import Issue, instruction, ordering
+from kernsmith.lower.gpu.effects import Issue, barrier, instruction, ordering
 from kernsmith.lower.gpu.exchange import Team
 from kernsmith.lower.gpu.pipelines import ringed
 
-WAIT = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+WAIT = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }"
+ARRIVE = "mbarrier.arrive.shared::cta.b64 _, [%0];"
+ARRIVE_IN = (
+    "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+)
 FULL, EMPTY = ZERO, ZERO + 1
 
 
 @dataclass
 class Roles:
-    """A block's work, divided. The producer does the `setup` before any other thread starts."""
+    """A block's work, divided. The producer does the `setup` before any other thread starts.
 
+    Where it has two warps, the second copies the `eager` tensors.
+    """
+
+    warp: Var
+    eager: set[Tensor]
     setup: list[Tree] = field(default_factory=list)
     producer: Sequence[Tree] = ()
     consumers: Sequence[Tree] = ()
     counters: list[Var] = field(default_factory=list)
     rings: set[Tensor] = field(default_factory=set)
+    multicast: bool = False  # The blocks of a cluster signal on each other's barriers.
 
 
-def specialised(trees: Sequence[Tree], team: Team) -> Roles:
-    roles = Roles(consumers=trees)
+def specialised(trees: Sequence[Tree], team: Team, eager: set[Tensor]) -> Roles:
+    roles = Roles(Var("producer", 1 + bool(eager)), eager, consumers=trees)
     if any(isinstance(leaf, BulkCopy) for leaf in leaves(*trees)):
         if greatest(team.thread.extent) % team.warp:
             raise ScheduleError(f"specialised warps need whole warps, not {team.thread.extent} threads")
         roles.producer, roles.consumers = _divided(trees, 1, False, team, roles)
         roles.setup.append(instruction("setup", "fence.proxy.async.shared::cta;"))
+        if roles.multicast:
+            roles.setup.append(instruction("setup", "fence.mbarrier_init.release.cluster;"))
+            # A block must outlive the signals that it is sent.
+            roles.consumers.append(barrier(Memory.CLUSTER, shared_only=True))
     return roles
 
 
@@ -87,11 +103,20 @@ class _Ring:
         self.turn = Var("turn", 2 * stages)
         self.slot = self.turn.index % stages
         placed = [(leaf, path) for leaf, path in descend(copies) if isinstance(leaf, BulkCopy)]
-        self._bytes = sum(leaf.bytes * greatest(product(x.var.extent for x in path)) for leaf, path in placed)
+        self._bytes: Counter[int] = Counter()  # That each warp asks for.
+        for leaf, path in placed:
+            self._bytes[self._warp_of(leaf)] += leaf.bytes * greatest(product(x.var.extent for x in path))
         self._guard = Guard.common([leaf.guard.somewhere({x.var for x in path}) for leaf, path in placed])
+        self._blocks = greatest(team.rank.extent) if any(leaf.multicast for leaf, _ in placed) else 1
+        if self._blocks > 1 and team.rank in self._guard.variables:
+            raise ScheduleError(f"the multicast beside {placed[0][0].name} needs work for every block of its cluster")
+        roles.multicast |= self._blocks > 1
         roles.counters.append(self.turn)
         roles.rings.add(self._barriers)
-        for kind, arrivals in ((FULL, 1), (EMPTY, greatest(team.thread.extent) // team.warp)):
+        for kind, arrivals in (
+            (FULL, len(self._bytes)),
+            (EMPTY, greatest(team.thread.extent) // team.warp * self._blocks),
+        ):
             slot = Var("slot", stages)
             start = self._on(kind, slot.index, f"mbarrier.init.shared::cta.b64 [%0], {arrivals};")
             roles.setup.append(Loop(slot, (replace(start, guard=ALWAYS),), Binding.UNROLLED))
@@ -111,21 +136,37 @@ class _Ring:
 
     def filled(self, copies: Sequence[Tree]) -> list[Tree]:
         """A new barrier counts as having ended the phase before its first, so the first round waits for nothing."""
-        turn = self.turn.index
-        expect = self._on(FULL, turn, f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {self._bytes};")
+        turn, text = self.turn.index, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {};"
+        expects = {warp: self._on(FULL, turn, text.format(count)) for warp, count in self._bytes.items()}
+
+        def by(leaf: Leaf, *warps: int) -> Leaf:
+            own = self._roles.warp.index
+            return replace(leaf, guard=self._guard & Guard.of([own - min(warps), max(warps) - own]))
 
         def completed(leaf: Leaf) -> Leaf:
-            values = (*leaf.values[:BARRIER], expect.values[0], *leaf.values[BARRIER + 1 :])
-            return replace(leaf, values=values, guard=self._guard)
+            warp = self._warp_of(leaf)
+            values = (*leaf.values[:BARRIER], expects[warp].values[0], *leaf.values[BARRIER + 1 :])
+            return by(replace(leaf, values=values), warp)
 
-        issued = [mapped(copy, completed) for copy in copies]
-        return [self.wait(EMPTY, turn + self._stages), expect, *issued, self._assigned(self.turn, turn + 1)]
+        return [
+            by(self.wait(EMPTY, turn + self._stages), *expects),
+            *(by(expect, warp) for warp, expect in expects.items()),
+            *(mapped(copy, completed) for copy in copies),
+            self._assigned(self.turn, turn + 1),
+        ]
+
+    def _warp_of(self, leaf: Leaf) -> int:
+        return int(isinstance(leaf, BulkCopy) and leaf.source in self._roles.eager)
 
     def released(self, used: Sequence[Tree]) -> list[Tree]:
         """Each warp hands the slot back; or the slot before, where products on this one are still running."""
         lagging = any(isinstance(tree, Issue) and tree.lagging for tree in used)
-        turn, leader = self.turn.index, Guard.of([-(self._team.thread.index % self._team.warp)])
-        release = self._on(EMPTY, turn + (self._stages - 1) * lagging, "mbarrier.arrive.shared::cta.b64 _, [%0];")
+        turn, lane = self.turn.index, self._team.thread.index % self._team.warp
+        leader, slot = Guard.of([self._blocks - 1 - lane]), turn + (self._stages - 1) * lagging
+        if self._blocks == 1:
+            release = self._on(EMPTY, slot, ARRIVE)
+        else:
+            release = self._on(EMPTY, slot, ARRIVE_IN, (Role.INTEGER, index_value(lane)))
         advance = self._assigned(self.turn, turn + 1)
         if not lagging:
             return [ordering("bar.warp.sync 0xffffffff;"), replace(release, guard=self._guard & leader), advance]

@@ -14,7 +14,7 @@ from kernsmith.ir.kernel import Role
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, leaves, rewrapped
 from kernsmith.lower.gpu.effects import Issue, instruction, ordering
 from kernsmith.lower.gpu.operands import Matrix, Operand, described, loaded
-from kernsmith.targets.atoms import Axis, Product, operand_of
+from kernsmith.targets.atoms import ATOMS, Axis, Copy, Product, operand_of
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,9 @@ def _operands(
     guard = guard.somewhere({loop.var for loop in batch})
     if atom.right is not None:
         return loaded(left, atom.left, batch, guard), loaded(right, atom.right, batch, guard)
-    if (second := described(right)) is None:
+    if (second := described(right, batch)) is None:
         raise ScheduleError(f"{atom.name} needs the columns of {leaf.name} in shared memory, in swizzled panels")
-    return described(left) or loaded(left, atom.left, batch, guard), second
+    return described(left, batch) or loaded(left, atom.left, batch, guard), second
 
 
 def _instruction(
@@ -139,7 +139,7 @@ def _instruction(
     for side, operand in (("left", left), ("right", right)):
         texts[side] = own = _Registers(itertools.islice(numbers, len(operand.operands)))
         if operand.descriptor:
-            setup, texts[side] = setup + operand.descriptor.format(name=side, address=own[0]), side
+            setup, texts[side] = setup + operand.descriptor.format(name=side, address=own[0], low=own[1]), side
     transposed = "".join(f", {int(operand.transposed)}" for operand in (left, right) if operand.descriptor)
     text = atom.text.format(**texts, transposed=transposed)
     issue = instruction(leaf.name, f"{{ {setup}{text} }}" if setup else text, operands, leaf.targets, guard)
@@ -151,4 +151,5 @@ def _overlapped(leaf: Leaf, outer: Path) -> Loop | None:
     ring = next((loop for loop in reversed(outer) if loop.binding is not Binding.THREAD), None)
     if ring is None or ring.stages < 2 or ring.var not in leaf.reduced:
         return None
-    return ring if all(other is leaf or other.atom == "tma" for other in leaves(ring)) else None
+    atoms = (ATOMS.get(other.atom or "") for other in leaves(ring) if other is not leaf)
+    return ring if all(isinstance(atom, Copy) and atom.bulk for atom in atoms) else None

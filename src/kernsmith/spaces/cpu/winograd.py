@@ -6,41 +6,33 @@ import math
 from collections.abc import Sequence
 
 from kernsmith.ir.expr import reads
-from kernsmith.ir.size import product, typical
 from kernsmith.schedule import Schedule
-from kernsmith.schedule.winograd import TILES, window_of
+from kernsmith.schedule.winograd import window_of
 from kernsmith.spaces.cpu.dots import dots_for
 from kernsmith.spaces.cpu.products import inner_contraction
 from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_for, tiles_by_speed
 from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
-from kernsmith.spaces.nest import Nest, is_constant, size, stride, unit_loop
+from kernsmith.spaces.nest import Nest, is_constant, size, stride
+from kernsmith.spaces.windows import affordable_tiles, constant_window, tile_count, transform_loops
 from kernsmith.targets.hardware import Cpu
 
 BYTES_PER_CYCLE = 6  # What one core draws from memory.
 TRANSFORM_CYCLES = 3  # For each vector of a transformed tile, in or out.
-MOST_GROWN_BYTES = 64 << 20
-MANY_TILES = 64
 
 
 def algorithms(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[int]:
     """The tile sizes of Winograd's rewrite that are worth trying, and 0 for none, fastest first."""
-    window = window_of(nest.leaf.as_stage(nest.loops))
-    if window is None or not all(is_constant(schedule, access.tensor) for access in reads(window.kernel)):
-        return [0]
     lanes = lanes_for(cpu, nest.leaf)
-    channels, features, taps = size(window.channels), size(window.features), window.points(1)
-    if min(size(window.channels[-1:]), features) < lanes:
+    if (window := constant_window(schedule, nest, lanes)) is None:
         return [0]
+    channels, features = size(window.channels), size(window.features)
     dots = [dot for sides in nest.sides() for dot in dots_for(schedule, cpu, nest, sides)]
     direct_speed = max((dot.speed for dot in dots), default=1)
     stored_bytes = min(access.dtype.bytes for access in reads(window.kernel))
 
-    def tile_count(tile: int) -> int:
-        return max(typical(product(window.grid(tile))), 1)
-
     def cycles(tile: int) -> float:
-        tiles, products = tile_count(tile or 1), window.points(tile or 1)
+        tiles, products = tile_count(window, tile or 1), window.points(tile or 1)
         multiplying = products * channels * tiles_by_speed(cpu, lanes, tiles, features)[0].cycles(tiles, features)
         multiplying /= 1 if tile else direct_speed
         # The transformed weights are larger, and with few tiles it is they that take the time.
@@ -48,12 +40,7 @@ def algorithms(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[int]:
         transforming = products * tiles * (channels + features) / lanes * TRANSFORM_CYCLES if tile else 0
         return math.hypot(multiplying, loading) + transforming
 
-    def affordable(tile: int) -> bool:
-        """Weights may more than double only if they are small, or serve many tiles."""
-        small = window.points(tile) * channels * features * 4 <= MOST_GROWN_BYTES
-        return window.points(tile) <= 2 * taps or small or tile_count(tile) >= MANY_TILES
-
-    ranked = sorted([0, *(tile for tile in TILES if window.allows(tile) and affordable(tile))], key=cycles)
+    ranked = sorted([0, *affordable_tiles(window)], key=cycles)
     return [tile for tile in ranked if cycles(tile) < 2 * cycles(ranked[0])]
 
 
@@ -73,9 +60,9 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     rank, made = len(window.slides), schedule.rewrite(stage, f"winograd{tile_size}")
     *input_rows, inputs = made[-2 * rank - 1 : -rank - 1]
     products, *output_rows, outputs = made[-rank - 1 :]
-    tiles, channels, features = typical(product(window.grid(tile_size))), size(window.channels), size(window.features)
-    tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, tiles or 1, features))
-    row_tiles, column_tiles = math.ceil((tiles or 1) / tile.rows), math.ceil(features / tile.columns)
+    tiles, channels, features = tile_count(window, tile_size), size(window.channels), size(window.features)
+    tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, tiles, features))
+    row_tiles, column_tiles = math.ceil(tiles / tile.rows), math.ceil(features / tile.columns)
 
     # A block of transformed inputs stays in cache while all the weights stream past it.
     points = window.points(tile_size)
@@ -90,7 +77,7 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     shares = 1 if fused else cpu.threads
     width = schedule.choose("column_tiles", [balanced(column_tiles, n, shares) for n in (fits, 2 * fits, 1, 4 * fits)])
 
-    t, *places, k = _loops(schedule, outputs)
+    t, *places, k = transform_loops(schedule, outputs)
     row_blocks, each_tile = schedule.split(t, height * tile.rows)
     column_blocks, vectors, lane = schedule.split(k, width * tile.vectors, lanes)
     schedule.reorder(row_blocks, column_blocks, each_tile, vectors, *places, lane)
@@ -101,7 +88,7 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     if fused:
         schedule.compute_at(inputs, row_blocks)
 
-    t, *places, c = _loops(schedule, inputs)
+    t, *places, c = transform_loops(schedule, inputs)
     chunks, lane = schedule.split(c, lanes)
     schedule.reorder(t, *places[rank:], chunks, *places[:rank], lane)
     _transform(schedule, input_rows, chunks, places[:rank], lane)
@@ -122,13 +109,6 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
         late = take_epilogue(schedule, [stage, *epilogue], vectors)
     for name in late:
         vectorise(schedule, cpu, name)
-
-
-def _loops(schedule: Schedule, stage: str) -> list[str]:
-    """The loops of a transform over tiles, the places in one, and channels. A single tile gets a loop too."""
-    tiles, *others = schedule.stage(stage).indices
-    first, *rest = [index.var.name for index in others if index.var]
-    return [tiles.var.name, first, *rest] if tiles.var else [*unit_loop(schedule, first), *rest]
 
 
 def _transform(schedule: Schedule, first_halves: Sequence[str], at: str, unrolled: Sequence[str], lane: str) -> None:

@@ -7,6 +7,7 @@ from kernsmith.spaces.gpu.attention import attention
 from kernsmith.spaces.gpu.contraction import SKINNY, contraction
 from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.rows import recurrent, rows
+from kernsmith.spaces.gpu.winograd import algorithms, winograd
 from kernsmith.spaces.groups import Group, Recurrent, epilogue_of, groups
 from kernsmith.spaces.nest import Nest, size, split_by_digits
 from kernsmith.targets.hardware import Gpu
@@ -39,6 +40,10 @@ def _one_by_one(schedule: Schedule, gpu: Gpu, stages: Sequence[str]) -> None:
 
 
 def _single(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
-    (contraction if split_by_digits(schedule, Nest.of(schedule, stage)).sides() else reduction)(
-        schedule, gpu, stage, epilogue
-    )
+    nest = Nest.of(schedule, stage)
+    if len(tiles := algorithms(schedule, gpu, nest)) > 1 and (tile := schedule.choose("winograd", tiles)):
+        winograd(schedule, gpu, stage, tile, epilogue)
+    elif split_by_digits(schedule, nest).sides():
+        contraction(schedule, gpu, stage, epilogue)
+    else:
+        reduction(schedule, gpu, stage, epilogue)

@@ -15,7 +15,7 @@ from kernsmith.ir.index import Var
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import by_box, by_threads, is_box, operands, padded, runs_along, swizzled
-from kernsmith.spaces.gpu.engines import WARP, Engine, engines
+from kernsmith.spaces.gpu.engines import Engine, engines
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, load_quads, on_tensor_cores, on_threads
 from kernsmith.spaces.gpu.plans import RESERVED_BYTES
@@ -23,6 +23,7 @@ from kernsmith.spaces.gpu.rows import inside
 from kernsmith.spaces.gpu.tiles import bind_all, ceil_power, tensor_bytes
 from kernsmith.spaces.groups import Group, take_epilogue
 from kernsmith.spaces.nest import Nest, names, size
+from kernsmith.targets.atoms import WARP
 from kernsmith.targets.hardware import Gpu
 
 MAX_WIDTH = 128  # Of a head: the sums of a wider one do not fit the registers.
@@ -30,7 +31,7 @@ WARP_ROWS = 16
 TILES = {
     "fma": [(32, 64), (16, 64), (64, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8), (4, 8)],
     "mma": [(64, 64), (128, 64), (32, 64), (64, 128), (16, 64), (64, 32)],
-    "wgmma": [(64, 128), (64, 64), (128, 128), (128, 64), (192, 64), (256, 64)],
+    "wgmma": [(64, 128), (64, 64), (128, 128), (128, 64), (192, 128), (192, 64), (256, 64)],
 }
 
 
@@ -107,7 +108,6 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
 
     item, row = schedule.split(chain.query.name, height)
     schedule.reorder(*names(outer), item, row, chain.width.name, *names(root.reduced))
-    bind_all(schedule, "block", [*names(outer), item])
     schedule.stage_out(root.name, item, memory)
     late = take_epilogue(schedule, group.epilogue, item)
     for stage in reversed(group.producers):
@@ -125,8 +125,25 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
         _in_shared_memory(schedule, gpu, products, others, item, stream)
     else:
         _in_registers(schedule, gpu, engine, products, others, item, stream)
+    grid, both = [*names(outer), item], {schedule.counter(item), schedule.counter(stream)}
+    if any(both <= condition.variables for condition in schedule.stage(second).guard.conditions):
+        grid = _longest_first(schedule, gpu, chain, grid)
+    bind_all(schedule, "block", grid)
     for stage in late:
         map_stage(schedule, gpu, stage)
+
+
+def _longest_first(schedule: Schedule, gpu: Gpu, chain: _Chain, grid: list[str]) -> list[str]:
+    """Under a causal mask the last rows take longest. They start first, in as many heads as the cache holds."""
+    *outer, item = grid
+    schedule.reverse(item)
+    if not outer or not isinstance(count := schedule.counter(outer[-1]).extent, int):
+        return grid
+    each = size(chain.root.reduced) * (size(chain.scores.reduced) + size([chain.width])) * 4
+    most = min(max(gpu.l2_bytes // each, 1), count)
+    groups, head = schedule.split(outer[-1], max(n for n in range(1, most + 1) if count % n == 0))
+    schedule.reorder(item, head)
+    return [*outer[:-1], groups, item, head]
 
 
 def _operands(
@@ -193,6 +210,8 @@ def _in_registers(
 def _as_fragments(schedule: Schedule, nest: Nest) -> None:
     """Give a stage over rows, or over rows and columns, the layout of a product's result."""
     rows, *columns = (loop.name for loop in nest.loops)
+    with schedule.attempt():  # Rows past the last are computed too, so that no warp diverges.
+        schedule.pad(nest.name, rows)
     warp, half, group = schedule.split(rows, 2, 8)
     threads, unrolled = [warp, group], [half]
     if columns:

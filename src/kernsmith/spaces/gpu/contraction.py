@@ -6,17 +6,19 @@ window's operand is gathered on the way, so no matrix of patches ever exists.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from kernsmith.ir.expr import Read
 from kernsmith.schedule import Schedule
+from kernsmith.schedule.memory import PANEL_ROWS
 from kernsmith.spaces.gpu.copies import by_box, by_threads, operands, padded, swizzled
 from kernsmith.spaces.gpu.cuts import Cut, cut
 from kernsmith.spaces.gpu.engines import Engine, engines, thread_count, thread_tile, warp_grid
 from kernsmith.spaces.gpu.maps import map_stage
-from kernsmith.spaces.gpu.multiply import Inner, load_quads, on_tensor_cores, on_threads
-from kernsmith.spaces.gpu.plans import RESERVED_BYTES, Plan, plans, sums_bytes
+from kernsmith.spaces.gpu.multiply import Inner, in_runs, load_quads, on_tensor_cores, on_threads
+from kernsmith.spaces.gpu.plans import RESERVED_BYTES, Plan, is_weight, plans, sums_bytes
 from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.tiles import bind_all, fused
 from kernsmith.spaces.groups import take_epilogue
@@ -27,9 +29,13 @@ from kernsmith.targets.hardware import Gpu
 SKINNY = 4  # With no more rows than this, a product is bound by memory even without tensor cores.
 
 
+def ranked_engines(schedule: Schedule, gpu: Gpu, nest: Nest) -> dict[Engine, list[tuple[float, Plan]]]:
+    return {engine: ranked for engine in engines(gpu, nest.leaf) if (ranked := plans(schedule, gpu, nest, engine))}
+
+
 def contraction(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
     nest = Nest.of(schedule, stage)
-    found = {engine: ranked for engine in engines(gpu, nest.leaf) if (ranked := plans(schedule, gpu, nest, engine))}
+    found = ranked_engines(schedule, gpu, nest)
     times = {engine: ranked[0][0] for engine, ranked in found.items()}
     order = sorted(times, key=times.__getitem__)
     options = {engine.name: engine for engine in order if times[engine] <= 2 * times[order[0]]}
@@ -51,6 +57,7 @@ class _Kernel:
     def __init__(self, schedule: Schedule, gpu: Gpu, engine: Engine, tiles: Cut) -> None:
         self._schedule, self._gpu, self._engine, self._cut = schedule, gpu, engine, tiles
         self._threads = thread_count(gpu, engine, *tiles.shape)
+        self._has_weights = any(is_weight(schedule, value) for value in operands(schedule, tiles.stage))
         self._room = gpu.max_shared_bytes - RESERVED_BYTES
 
     def _extent(self, loop: str) -> int:
@@ -69,7 +76,9 @@ class _Kernel:
         if part is not None and split > gpu.max_cluster:
             combining, grid, part = schedule.factor_reduction(stage, [part]), [*grid, part], None
         through_shared = part is not None or (not combining and self._through_shared())
-        home = self._blocks(grid, persistent=tiles.form.bulk and not through_shared and not combining)
+        alone = tiles.form.bulk and part is None and not combining
+        sharing = self._sharing() if alone else (1, 1)
+        home = self._blocks(grid, sharing, persistent=alone and not through_shared)
 
         final = None
         if through_shared:
@@ -81,10 +90,10 @@ class _Kernel:
             )
         if part is not None:
             schedule.bind(part, "cluster")
-        self._multiply(Inner(stage, tiles.rows, tiles.columns, terms, tiles.passes), steps, part or home)
+        self._multiply(Inner(stage, tiles.rows, tiles.columns, terms, tiles.passes), steps, part or home, sharing)
         schedule.pipeline(steps, self._stages(step_bytes, self._extent(steps), tiles.count * split))
         if tiles.form.bulk:
-            schedule.specialise_warps(steps)
+            schedule.specialise_warps(steps, schedule.choose("copying_warps", [2, 1]) if self._has_weights else 1)
 
         late = [] if combining else take_epilogue(schedule, epilogue, self._write_out(final, home) if final else home)
         for name in (*tiles.early, *late):
@@ -130,19 +139,42 @@ class _Kernel:
     def _through_shared(self) -> bool:
         """Whether sums pass through shared memory, so that they are written in whole lines whatever their layout."""
         schedule, tiles = self._schedule, self._cut
-        if sums_bytes(Nest.of(schedule, tiles.stage), *tiles.shape) > self._room:
+        if tiles.interleaved or sums_bytes(Nest.of(schedule, tiles.stage), *tiles.shape) > self._room:
             return False
         if self._engine.family == "fma" and tiles.along_columns:
             return False
         best = not tiles.along_columns or tiles.count <= self._gpu.processors
         return schedule.choose("through_shared", [best, not best])
 
-    def _blocks(self, grid: list[str], persistent: bool) -> str:
+    def _sharing(self) -> tuple[int, int]:
+        """How many blocks of a cluster share each tile of the rows' operand, and of the columns'."""
+        tiles, options = self._cut, [(1, 1)]
+        for side, blocks in itertools.product((1, 0), (2, 4)):
+            patch = (self._engine.terms,) if tiles.form.edges[side].turned else tiles.patches[side]
+            even = patch[0] % blocks == 0 and math.prod(patch) // blocks % PANEL_ROWS == 0
+            if (
+                even
+                and blocks <= self._gpu.max_cluster
+                and math.prod(map(self._extent, tiles.outer[1 - side])) % blocks == 0
+            ):
+                options.append((1, blocks) if side else (blocks, 1))
+        return self._schedule.choose("multicast", options)
+
+    def _blocks(self, grid: list[str], sharing: tuple[int, int], persistent: bool) -> str:
         """Bind the grid, and return the loop in each iteration of which one tile is made."""
-        schedule, count, processors = self._schedule, self._cut.count, self._gpu.processors
+        schedule, blocks, members = self._schedule, max(sharing), []
+        count, processors = self._cut.count // blocks, self._gpu.processors // blocks
+        if blocks > 1:
+            apart = self._cut.outer[1 - sharing.index(blocks)]
+            clusters, *members = schedule.split(fused(schedule, apart), blocks)
+            grid = [clusters if loop == apart[0] else loop for loop in grid if loop not in apart[1:]]
+            schedule.reorder(*grid, *members)
+            bind_all(schedule, "cluster", members)
         if count > 2 * processors and self._extent(grid[-1]) > 8:
             # Blocks that run together should share as many rows and columns as they can in the cache.
-            group = schedule.choose("rows_a_group", [math.gcd(self._extent(grid[-2]), n) for n in (16, 8, 1)])
+            group = schedule.choose(
+                "rows_a_group", [math.gcd(self._extent(grid[-2]), n) for n in (16 // sharing[1] or 1, 8, 1)]
+            )
             if group > 1:
                 groups, member = schedule.split(grid[-2], group)
                 schedule.reorder(groups, grid[-1], member)
@@ -153,23 +185,23 @@ class _Kernel:
             if resident := schedule.choose("blocks_a_processor", [1, 0, 2] if large else [0, 2, 1]):
                 turns = math.ceil(count / (resident * processors))
                 turn, block = schedule.split(fused(schedule, grid), math.ceil(count / turns))
-                schedule.reorder(block, turn)
+                schedule.reorder(block, *members, turn)
                 schedule.bind(block, "block")
                 return turn
         bind_all(schedule, "block", grid)
-        return grid[-1]
+        return [*grid, *members][-1]
 
-    def _multiply(self, inner: Inner, steps: str, home: str) -> None:
+    def _multiply(self, inner: Inner, steps: str, home: str, sharing: tuple[int, int]) -> None:
         schedule, gpu, engine, tiles = self._schedule, self._gpu, self._engine, self._cut
-        sides = zip((inner.rows, inner.columns), tiles.factors, tiles.form.edges, tiles.patches, strict=True)
-        for own, positions, edge, patch in sides:
+        sides = zip((inner.rows, inner.columns), tiles.factors, tiles.form.edges, tiles.patches, sharing, strict=True)
+        for own, positions, edge, patch, blocks in sides:
             for position in positions:
                 used = names(operands(schedule, inner.stage)[position].variables)
                 by = [inner.terms, own] if edge.turned or engine.family == "fma" else [own, inner.terms]
                 by = [*(loop for loop in inner.passes if loop in used), *by]
                 copy = (padded if engine.family == "fma" else swizzled)(schedule, inner.stage, position, steps, by)
                 if tiles.form.bulk:
-                    by_box(schedule, copy, steps, () if edge.turned else patch)
+                    by_box(schedule, copy, steps, () if edge.turned else patch, blocks)
                 else:
                     by_threads(schedule, gpu, copy, steps, self._threads)
         if engine.family == "fma":
@@ -181,7 +213,9 @@ class _Kernel:
             return
         teams = (min(tiles.shape[0] // 64, 2), 1) if engine.family == "wgmma" else warp_grid(*tiles.shape)
         on_tensor_cores(schedule, gpu, engine, inner, tiles.shape, teams)
-        schedule.stage_out(inner.stage, home, "register")
+        out = schedule.stage_out(inner.stage, home, "register")
+        if tiles.interleaved:
+            in_runs(schedule, out)
         if engine.split:
             # Tensor cores cut their sums short instead of rounding them, so a long sum is kept outside them.
             schedule.stage_out(inner.stage, steps, "register")
@@ -192,15 +226,20 @@ class _Kernel:
         spatial = nest.spatial if self._cut.along_columns else nest.spatial[::-1]
         schedule.reorder(*names(spatial + nest.reduced))
         points, blocks = size(spatial), size(nest.reduced)
-        width = min(self._cut.width, 4 if points < 8 * self._threads * blocks else 8)
+        # Other blocks' memory is read by whole sectors, which one load of a warp should use up.
+        width = min(self._cut.width, 4 if blocks > 1 or points < 8 * self._threads else 8)
         turn, rank, thread, lane = schedule.split(fused(schedule, spatial), blocks, self._threads, width)
         schedule.reorder(rank, turn, thread, *names(nest.reduced), lane)
+        batch = rank
         if self._extent(turn) > 16:
-            turn = schedule.split(turn, 8)[1]
+            batch, turn = schedule.split(turn, 8)
         bind_all(schedule, "unrolled", [turn, *names(nest.reduced)])
         schedule.bind(thread, "thread")
         schedule.bind(lane, "vector")
-        if nest.reduced:
-            schedule.bind(rank, "cluster")
-            schedule.stage_out(final, thread, "register")
-        return thread
+        if not nest.reduced:
+            return thread
+        # All of a batch's loads are in flight together, since none waits behind a test or a store.
+        schedule.bind(rank, "cluster")
+        schedule.stage_out(final, batch, "register")
+        schedule.pad(final, turn, thread)
+        return batch

@@ -67,15 +67,21 @@ def padded(schedule: Schedule, stage: str, position: int, at: str, by: Sequence[
     return copy
 
 
-def by_box(schedule: Schedule, copy: str, at: str, shape: Sequence[int] = ()) -> None:
-    """Leave each panel to the copy engine. Its rows may stand for a patch of several axes, with this `shape`."""
+def by_box(schedule: Schedule, copy: str, at: str, shape: Sequence[int] = (), blocks: int = 1) -> None:
+    """Leave each panel to the copy engine. Its rows may stand for a patch of several axes, with this `shape`.
+
+    Where some `blocks` all need the panel, each fetches a part of its rows for them all.
+    """
     *outer, rows, last = names(Nest.of(schedule, copy, at).spatial)
     panel, run = schedule.split(last, greatest(schedule.stage(copy).targets[0].shape[-1]))
     schedule.reorder(panel, rows, run)
     bind_all(schedule, "unrolled", [*outer, panel])
+    if blocks > 1:
+        part, rows = schedule.split(rows, greatest(schedule.counter(rows).extent) // blocks)
+        schedule.bind(part, "unrolled")
     if len(shape) > 1:
         schedule.split(rows, *shape[1:])
-    schedule.use_atom(copy, "tma")
+    schedule.use_atom(copy, "tma.multicast" if blocks > 1 else "tma")
 
 
 def by_threads(schedule: Schedule, gpu: Gpu, copy: str, at: str, threads: int) -> None:

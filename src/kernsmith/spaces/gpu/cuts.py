@@ -10,8 +10,9 @@ from kernsmith.ir.expr import Read, reads
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
-from kernsmith.spaces.gpu.engines import Engine
-from kernsmith.spaces.gpu.plans import Edge, Form, Plan, form_of, is_weight, longest
+from kernsmith.spaces.gpu.engines import Engine, warp_grid
+from kernsmith.spaces.gpu.multiply import INTERLEAVED, interleave
+from kernsmith.spaces.gpu.plans import Cover, Edge, Form, Plan, form_of, is_weight, longest
 from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, aligned_width, fused
 from kernsmith.spaces.nest import Nest, is_constant, names, size, stride
 
@@ -23,6 +24,7 @@ class Cut:
     stage: str
     form: Form
     grid: list[str]
+    outer: list[list[str]]  # Those of the grid's loops that move along the rows, and along the columns.
     rows: str
     columns: str
     taps: list[str]
@@ -33,12 +35,15 @@ class Cut:
     patches: list[tuple[int, ...]]
     factors: list[list[int]]  # The positions of those that follow the rows, and of those that follow the columns.
     along_columns: bool  # The result lies along the columns in memory, rather than along the rows.
+    interleaved: bool  # Each thread holds runs of columns, which it can write as they are.
     width: int  # The widest vector in which a tile of it can be written.
     early: list[str]  # New stages that come before it.
 
 
 def cut(schedule: Schedule, engine: Engine, stage: str, plan: Plan) -> Cut:
     form = form_of(schedule, stage, Nest.of(schedule, stage).sides()[plan.side], engine)
+    covers = list(map(Edge.cover, form.edges, (plan.rows, plan.columns), engine.granules))
+    interleaved = _interleaved(schedule, engine, stage, plan, covers)
     early = [name for name in schedule.rewrite(stage, "split_precision") if name != stage] if engine.split else []
     nest = Nest.of(schedule, stage)
     sides = nest.sides()[plan.side]
@@ -64,25 +69,44 @@ def cut(schedule: Schedule, engine: Engine, stage: str, plan: Plan) -> Cut:
             elif engine.family != "fma" and not edge.turned and not edge.gathered:
                 _turn(schedule, stage, position, term, form.bulk, early)
 
-    covers = list(map(Edge.cover, form.edges, (plan.rows, plan.columns), engine.granules))
     splits = [
         list(map(schedule.split, names(loops) if edge.patched else [fused(schedule, loops)], cover.patch))
         for loops, edge, cover in zip(both, form.edges, covers, strict=True)
     ]
-    grid = [*names(sides.batch), *(outer for side in splits for outer, _ in side)]
+    outer = [[loop for loop, _ in side] for side in splits]
+    grid = [*names(sides.batch), *outer[0], *outer[1]]
     schedule.reorder(*grid, *(inner for side in splits for _, inner in side))
     rows, columns = (fused(schedule, [inner for _, inner in side]) for side in splits)
     along_columns = nest.output_stride(sides.columns[-1]) <= nest.output_stride(sides.rows[-1])
     return Cut(
-        *(stage, form, grid, rows, columns, taps, term, passes),
+        *(stage, form, grid, outer, rows, columns, taps, term, passes),
         count=size(sides.batch) * covers[0].tiles * covers[1].tiles,
         shape=(covers[0].points, covers[1].points),
         patches=[cover.patch for cover in covers],
         factors=factors,
         along_columns=along_columns,
+        interleaved=interleaved,
         width=math.gcd(aligned_width(both[along_columns][-1].extent, 8), covers[along_columns].patch[-1]),
         early=early,
     )
+
+
+def _interleaved(schedule: Schedule, engine: Engine, stage: str, plan: Plan, covers: Sequence[Cover]) -> bool:
+    """Weights can be packed in any order, so let theirs be the one in which results leave tensor cores as vectors."""
+    nest = Nest.of(schedule, stage)
+    *others, columns = nest.sides()[plan.side].columns
+    rows, width = (cover.points for cover in covers)
+    weights = all(is_weight(schedule, value) for value in operands(schedule, stage) if columns in value.variables)
+    fixed = all(isinstance(var.extent, int) for var in (columns, *nest.reduced))
+    if engine.family == "fma" or engine.split or plan.split > 1 or others or not weights or not fixed:
+        return False
+    each = width // (warp_grid(rows, width)[1] if engine.family == "mma" else 1)
+    if math.gcd(size([columns]), each) % INTERLEAVED or nest.output_stride(columns) != 1:
+        return False
+    narrow = all(tensor.dtype.bytes < 4 for tensor in schedule.program.outputs)
+    if chosen := schedule.choose("interleaved", [narrow, not narrow]):
+        interleave(schedule, columns.name)
+    return chosen
 
 
 def _pack(

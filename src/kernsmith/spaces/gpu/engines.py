@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import Read, factors, reads
 from kernsmith.ir.program import Leaf
-from kernsmith.targets.atoms import has_atom, operand_of
+from kernsmith.targets.atoms import WARP, has_atom, operand_of
 from kernsmith.targets.hardware import Gpu
 
-WARP = 32
-WARPGROUP = 128
+WARPGROUP = 4 * WARP
 # In cycles of one processor.
 SECOND_KERNEL = 3500
 CLUSTER_EXCHANGE = 1200
@@ -80,7 +79,7 @@ def engines(gpu: Gpu, leaf: Leaf) -> list[Engine]:
     """The engines that can do a sum of products on this GPU, fastest first."""
     values, dtypes = zip(*map(operand_of, factors(leaf.values[0])), strict=True)
     plain = Engine("fma", max((value.dtype for value in values), key=lambda dtype: dtype.bytes))
-    fits = gpu.warp == WARP and gpu.max_threads >= 2 * WARPGROUP + WARP
+    fits = gpu.warp == WARP and gpu.max_threads >= 2 * (WARPGROUP + WARP)
     if not fits or len(values) != 2 or dtypes[0] is not dtypes[1] or not all(map(reads, values)):
         return [plain]
     split = dtypes[0] is None

@@ -9,9 +9,11 @@ from kernsmith.ir.expr import Memory
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.engines import Engine
 from kernsmith.spaces.gpu.tiles import bind_all
+from kernsmith.spaces.nest import Nest, names
 from kernsmith.targets.hardware import Gpu
 
 QUAD = 4  # Neighbouring elements that a thread takes from shared memory at once.
+INTERLEAVED = 2 * QUAD * QUAD  # The columns that `interleave` permutes among themselves.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,25 @@ def on_tensor_cores(
     bind_all(schedule, "thread", [down, across])
     bind_all(schedule, "unrolled", unrolled)
     schedule.use_atom(inner.stage, engine.atom(gpu, width))
+
+
+def interleave(schedule: Schedule, columns: str) -> None:
+    """Order a loop so that the pairs of columns that a thread holds of four neighbouring atoms are one run."""
+    groups, thread, atom, pair = schedule.split(columns, QUAD, QUAD, 2)
+    schedule.reorder(atom, thread)
+    schedule.fuse(groups, atom, thread, pair)
+
+
+def in_runs(schedule: Schedule, stage: str) -> None:
+    """Make each such run one vector, in the stage that takes a product's sums from its registers."""
+    nest = Nest.of(schedule, stage)
+    *others, pair = names(nest.spatial)
+    (atoms,) = (loop for loop in others if nest.output_stride(schedule.counter(loop)) == 2)
+    bind_all(schedule, "serial", [atoms, pair])
+    groups, atom = schedule.split(atoms, QUAD)
+    schedule.reorder(*others[others.index(atoms) + 1 :], atom, pair)
+    schedule.bind(groups, "unrolled")
+    schedule.bind(schedule.fuse(atom, pair), "vector")
 
 
 def on_threads(schedule: Schedule, inner: Inner, each: tuple[int, int], unroll: int) -> str:

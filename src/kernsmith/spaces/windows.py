@@ -1,0 +1,41 @@
+"""What the spaces of Winograd's convolution share: where it is worth trying, and the loops of its transforms."""
+
+from __future__ import annotations
+
+from kernsmith.ir.expr import reads
+from kernsmith.ir.size import product, typical
+from kernsmith.schedule import Schedule
+from kernsmith.schedule.winograd import TILES, Window, window_of
+from kernsmith.spaces.nest import Nest, is_constant, size, unit_loop
+
+MOST_GROWN_BYTES = 64 << 20
+MANY_TILES = 64
+
+
+def constant_window(schedule: Schedule, nest: Nest, fewest: int) -> Window | None:
+    """A stage's window, if its weights can be transformed when compiling and it has enough channels and features."""
+    window = window_of(nest.leaf.as_stage(nest.loops))
+    if window is None or not all(is_constant(schedule, access.tensor) for access in reads(window.kernel)):
+        return None
+    return window if min(size(window.channels[-1:]), size(window.features)) >= fewest else None
+
+
+def tile_count(window: Window, tile: int) -> int:
+    return max(typical(product(window.grid(tile))), 1)
+
+
+def affordable_tiles(window: Window) -> list[int]:
+    """Weights may more than double only if they are small, or serve many tiles."""
+
+    def affordable(tile: int) -> bool:
+        small = window.points(tile) * size(window.channels) * size(window.features) * 4 <= MOST_GROWN_BYTES
+        return window.points(tile) <= 2 * window.points(1) or small or tile_count(window, tile) >= MANY_TILES
+
+    return [tile for tile in TILES if window.allows(tile) and affordable(tile)]
+
+
+def transform_loops(schedule: Schedule, stage: str) -> list[str]:
+    """The loops of a transform over tiles, the places in one, and channels. A single tile gets a loop too."""
+    tiles, *others = schedule.stage(stage).indices
+    first, *rest = [index.var.name for index in others if index.var]
+    return [tiles.var.name, first, *rest] if tiles.var else [*unit_loop(schedule, first), *rest]
