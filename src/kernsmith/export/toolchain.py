@@ -6,11 +6,9 @@ import functools
 import importlib.util
 import os
 import re
-import struct
 import subprocess
-import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from subprocess import PIPE
 from typing import IO, NamedTuple
@@ -23,7 +21,6 @@ from kernsmith.targets.processors import architecture_of, named_cpu
 
 PAGE = 16 << 10  # Segments aligned to this load with pages of 4 KiB, and with the 16 KiB of newer phones and boards.
 
-_ELF_HEADER = struct.Struct("<40xQ10xHH2x")  # e_shoff, e_shentsize and e_shnum.
 _HALF_CONVERSION = re.compile(rb"__(?:extend|trunc)[hbsd]f[hbsd]f2")
 
 
@@ -80,8 +77,7 @@ class Linker:
 
     def __init__(self) -> None:
         command = [str(linker_path()), "ld.lld", "--threads=1", "--output=-", "@/dev/stdin"]
-        self._messages = open(os.memfd_create("messages"), "w+b")
-        self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=self._messages)
+        self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
 
     def shared_library(self, triple: str, objects: Sequence[bytes], *options: str | bytes) -> bytes:
         """With an `--output` among the options, the result is empty."""
@@ -94,18 +90,15 @@ class Linker:
         return self._link(triple, [code], *options)
 
     def close(self) -> None:
-        with self._messages, self._process:
+        with self._process:
             self._process.kill()
 
     def _link(self, triple: str, objects: Sequence[bytes], *options: str | bytes) -> bytes:
-        try:
+        with closing(self):
             stubs = [_stub(triple, library) for library in _libraries(triple, objects)]
-        except BaseException:
-            self.close()
-            raise
-        pages = f"-zmax-page-size={PAGE}", f"-zcommon-page-size={PAGE}"
-        inputs: list[str | bytes] = ["--whole-archive", _archive(objects), "--no-whole-archive", *stubs]
-        return self.run(*inputs, *pages, "-znow", "-znoexecstack", "--eh-frame-hdr", *options)
+            pages = f"-zmax-page-size={PAGE}", f"-zcommon-page-size={PAGE}"
+            inputs: list[str | bytes] = ["--whole-archive", _archive(objects), "--no-whole-archive", *stubs]
+            return self.run(*inputs, *pages, "-znow", "-znoexecstack", "--eh-frame-hdr", *options)
 
     def run(self, *arguments: str | bytes) -> bytes:
         """Bytes stand for the path of a file that holds them."""
@@ -118,31 +111,10 @@ class Linker:
                     file.flush()
                     argument = path_of(file)
                 words.append('"' + re.sub(r'["\\]', r"\\\g<0>", argument) + '"')
-            process = self._process
-            assert process.stdin and process.stdout
-            with process.stdin as requests:
-                requests.write(os.fsencode(" ".join(words)))
-            output = _elf_file(process.stdout)
-        # Its exit takes longer than a small link does, so only a link that gave nothing waits for that.
-        if output:
-            threading.Thread(target=self.close, daemon=True).start()
-            return output
-        status = process.wait()
-        self._messages.seek(0)
-        messages = self._messages.read().decode(errors="replace").strip()
-        self.close()
-        if status:
-            raise CompilerError(f"the linker failed: {messages}")
+            output, messages = self._process.communicate(os.fsencode(" ".join(words)))
+        if self._process.returncode:
+            raise CompilerError(f"the linker failed: {messages.decode(errors='replace').strip()}")
         return output
-
-
-def _elf_file(stream: IO[bytes]) -> bytes:
-    """The 64-bit file at the start of a stream, which ends with its table of sections. Nothing, if it is cut short."""
-    if len(header := stream.read(_ELF_HEADER.size)) < _ELF_HEADER.size:
-        return b""
-    table, entry_bytes, entries = _ELF_HEADER.unpack(header)
-    whole = header + stream.read((length := table + entry_bytes * entries) - len(header))
-    return whole if len(whole) == length else b""
 
 
 def _archive(objects: Sequence[bytes]) -> bytes:
