@@ -18,6 +18,9 @@ from kernsmith.ir.index import Index, Substitution, Var
 from kernsmith.ir.size import dims_of
 from kernsmith.ir.stage import Reducer, Stage
 
+# Under a peeled loop, each length of a run-time tail gets code of its own if the tile has at most so many rows.
+MAX_TAIL_LENGTHS = 4
+
 
 class Binding(Enum):
     """How a loop's iterations are run. Nested loops of one parallel kind share its workers, outermost slowest."""

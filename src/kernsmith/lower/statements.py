@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Expr, Holds, Memory, Read, Rewriter, holds, substituted, walk
+from kernsmith.ir.expr import Const, Expr, Holds, Read, Rewriter, holds, substituted, walk
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Index, Var, flattened
-from kernsmith.ir.kernel import For, If, Prefetch, Statement, Store
-from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend
-from kernsmith.ir.size import Extent, ceil_div, dims_of, greatest, least, product
+from kernsmith.ir.kernel import For, If, Statement, Store
+from kernsmith.ir.program import MAX_TAIL_LENGTHS, Binding, Leaf, Loop, Path, Tree, descend
+from kernsmith.ir.size import greatest
 from kernsmith.lower.arithmetic import Arithmetic
-from kernsmith.targets.processors import CACHE_LINE
+from kernsmith.lower.prefetches import prefetches
 
 MAX_STORES = 20_000
 MAX_TAILS = 2  # Each doubles the code of a peeled loop.
-MAX_TAIL_LENGTHS = 4
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,8 @@ class Statements:
             return ()
         context = context.knowing(needed)
         tests = _interior_tests(loop, context) if loop.peeled else []
-        return _conditional(needed, (*_prefetches(loop, context), *self._versions(loop.body, tests, context)))
+        hints = prefetches(loop, context.path, context.known, context.unrolled)
+        return _conditional(needed, (*hints, *self._versions(loop.body, tests, context)))
 
     def _versions(self, body: Sequence[Tree], tests: Sequence[Guard], context: Context) -> tuple[Statement, ...]:
         """A copy of the body for each outcome of the tests, lowered knowing that outcome."""
@@ -222,44 +222,3 @@ def _shorter_tails(condition: Index, path: Path) -> list[Guard]:
     if cut[0].binding is not Binding.UNROLLED or greatest(var.extent) > MAX_TAIL_LENGTHS or condition.stride(var) != -1:
         return []
     return [Guard.of([condition.substituted({var: Index.of(row)})]) for row in range(greatest(var.extent) - 2, 0, -1)]
-
-
-def _turns(var: Var, known: Guard) -> Extent:
-    """The whole iterations of a loop, or of all the blocks that it is one of. None count in a run-time tail."""
-    ends = {
-        step: c.offset
-        for c in known.conditions
-        if isinstance(step := c.stride(var), int) and step and dims_of(c.offset)
-    }
-    if not ends:
-        return var.extent
-    return 0 if max(ends) > 0 else ends[min(ends)] // -min(ends) + 1
-
-
-def _prefetches(loop: Loop, context: Context) -> tuple[Statement, ...]:
-    hints: list[Statement] = []
-    for tensor, name in loop.prefetched:
-        depth = next((n for n, outer in enumerate(context.path) if outer.name == name), None)
-        found = [
-            (access, path)
-            for leaf, path in descend(loop.body)
-            if isinstance(leaf, Leaf)
-            for access in leaf.reads
-            if access.tensor is tensor and not access.children
-        ]
-        # The hint is dropped if later steps changed the loop or the read that it named.
-        if depth is None or not found or tensor.memory is Memory.REGISTER:
-            continue
-        (access, below), between = found[0], [inner.var for inner in context.path[depth + 1 :]]
-        start, panel = flattened(access.indices, tensor.shape).separated({*between, *(inner.var for inner in below)})
-        length = greatest(panel.bounds[1]) + 1
-        extents = [_turns(var, context.known) if n == 0 else greatest(var.extent) for n, var in enumerate(between)]
-        if 0 in extents:
-            continue  # Where the tail is all there is, the panel streams best by itself.
-        step, line = ceil_div(length, product(extents)), CACHE_LINE // tensor.dtype.bytes
-        address = start + length + flattened([var.index for var in between], extents) * step
-        longest = ceil_div(length, product(max(least(extent), 1) for extent in extents))
-        count = min(greatest(ceil_div(longest, line)), 16 if isinstance(step, int) else 4)
-        offsets = [n * line if isinstance(step, int) else n * step // count for n in range(count)]
-        hints += [Prefetch(tensor, (address + offset).substituted(context.unrolled)) for offset in offsets]
-    return tuple(hints)
