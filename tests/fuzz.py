@@ -32,7 +32,7 @@ from kernsmith.ir.reference import evaluate, fold
 from kernsmith.ir.size import dims_of, value_of
 from kernsmith.spaces import default_space
 from kernsmith.targets.hardware import Cpu
-from kernsmith.tune.inputs import all_expressions
+from kernsmith.tune.measuring.inputs import all_expressions
 
 CPU_SECONDS = 120  # For one case. Not wall time, so that a busy machine makes no case fail.
 LONGEST_SOURCE = 100_000  # A random trace can unroll more than a GPU's driver compiles in minutes.

@@ -17,11 +17,11 @@ _HOMES = {
     "targets": ["Target"],
     "tune.builder": ["LocalBuilder"],
     "tune.cluster": ["DaskRunner"],
-    "tune.database": ["Database", "UnionDatabase"],
+    "tune.records.database": ["Database", "UnionDatabase"],
     "tune.entry": ["tune"],
-    "tune.process": ["DeviceLostError"],
+    "tune.errors": ["DeviceLostError"],
     "tune.progress": ["Callback"],
-    "tune.record": ["TuningRecord"],
+    "tune.records.record": ["TuningRecord"],
     "tune.remote.runner": ["RemoteRunner"],
     "tune.runner": ["EvaluatorConfig", "LocalRunner"],
 }
@@ -46,12 +46,12 @@ if TYPE_CHECKING:
     from kernsmith.targets import Target as Target
     from kernsmith.tune.builder import LocalBuilder as LocalBuilder
     from kernsmith.tune.cluster import DaskRunner as DaskRunner
-    from kernsmith.tune.database import Database as Database
-    from kernsmith.tune.database import UnionDatabase as UnionDatabase
     from kernsmith.tune.entry import tune as tune
-    from kernsmith.tune.process import DeviceLostError as DeviceLostError
+    from kernsmith.tune.errors import DeviceLostError as DeviceLostError
     from kernsmith.tune.progress import Callback as Callback
-    from kernsmith.tune.record import TuningRecord as TuningRecord
+    from kernsmith.tune.records.database import Database as Database
+    from kernsmith.tune.records.database import UnionDatabase as UnionDatabase
+    from kernsmith.tune.records.record import TuningRecord as TuningRecord
     from kernsmith.tune.remote.runner import RemoteRunner as RemoteRunner
     from kernsmith.tune.runner import EvaluatorConfig as EvaluatorConfig
     from kernsmith.tune.runner import LocalRunner as LocalRunner

@@ -22,7 +22,7 @@ def linear(name="x", seed=0):
 def test_every_public_name_exists_and_importing_loads_nothing():
     assert all(getattr(ks, name) is not None for name in dir(ks))
     assert not hasattr(ks, "no_such_name")
-    script = "import sys, kernsmith; assert 'numpy' not in sys.modules; import kernsmith.tune.record"
+    script = "import sys, kernsmith; assert 'numpy' not in sys.modules; import kernsmith.tune.records.record"
     script += "; assert callable(kernsmith.tune)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -11,7 +11,7 @@ import kernsmith as ks
 from kernsmith.cli import main
 from kernsmith.ir.trace import Call, Trace
 from kernsmith.tune.point import Move
-from kernsmith.tune.record import Work
+from kernsmith.tune.records.record import Work
 
 HOSTILE = "</title></pre></svg><script>document.title='owned'</script><img src=x onerror=alert(1)> \"' {{ 7*7 }} */ é中"
 LONG = "encoder.layer.0.attention." * 12

@@ -236,7 +236,7 @@ def test_a_writer_killed_in_a_transaction_leaves_what_was_there(tmp_path):
     before = filled(ks.Database(tmp_path)).records()
     script = """
 import os, pathlib, sys
-from kernsmith.tune.store import Store
+from kernsmith.tune.records.store import Store
 with Store(pathlib.Path(sys.argv[1])).writing(sync=False) as connection:
     connection.execute("UPDATE records SET record = zeroblob(3000000)")
     os.kill(os.getpid(), 9)

@@ -22,8 +22,9 @@ from real_tuning import (
 
 import kernsmith as ks
 from kernsmith.spaces import default_schedule
-from kernsmith.tune.process import TrialError, Worker
+from kernsmith.tune.errors import TrialError
 from kernsmith.tune.runner import Job
+from kernsmith.tune.worker import Worker
 
 pytestmark = pytest.mark.usefixtures(private_device_lock.__name__)
 
@@ -113,7 +114,7 @@ def test_a_worker_whose_device_is_spoilt_is_replaced_and_one_that_only_refuses_i
 
         def process_after(error):
             with pytest.raises(ks.Error, match="the context is gone"):
-                worker.call("exec", f"from kernsmith.tune.process import *; raise {error}('the context is gone')", {})
+                worker.call("exec", f"from kernsmith.tune.errors import *; raise {error}('the context is gone')", {})
             return worker.call("eval", "__import__('os').getpid()", {})
 
         assert process_after("ScheduleError") == process_after("Error") != process_after("TrialError")

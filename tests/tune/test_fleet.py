@@ -8,8 +8,8 @@ from pretend_tuning import PretendRunner, bowl, factors_of, pretend_tune, side_b
 
 import kernsmith as ks
 from kernsmith.tune import fleet
+from kernsmith.tune.errors import TrialError
 from kernsmith.tune.fleet import Farm, Fleet
-from kernsmith.tune.process import TrialError
 from kernsmith.tune.runner import Roof, Runner
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kernsmith as ks
-from kernsmith.tune.record import FORMAT
+from kernsmith.tune.records.record import FORMAT
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / f"database{FORMAT}"
 TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell --num-cores=4"

@@ -19,7 +19,7 @@ from pretend_tuning import (
 
 import kernsmith as ks
 from kernsmith.ir.trace import Call, Trace
-from kernsmith.tune.process import TrialError
+from kernsmith.tune.errors import TrialError
 
 DEFAULT = (8, 8, 8, 8)
 

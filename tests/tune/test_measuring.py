@@ -6,11 +6,11 @@ import pytest
 import kernsmith as ks
 from kernsmith.runtime import Executable
 from kernsmith.spaces import default_space
-from kernsmith.tune import rig, stopwatch
 from kernsmith.tune.builder import BuildService
-from kernsmith.tune.rig import Rig, Shelf
+from kernsmith.tune.measuring import rig, stopwatch
+from kernsmith.tune.measuring.rig import LocalRig, Shelf
+from kernsmith.tune.measuring.stopwatch import Stopwatch, in_turns
 from kernsmith.tune.runner import Job
-from kernsmith.tune.stopwatch import Stopwatch, in_turns
 
 CPU = ks.Target("cpu", l2_bytes=1 << 18, l3_bytes=1 << 20)
 
@@ -107,26 +107,26 @@ def timers_made(monkeypatch):
 def test_cold_weights_have_enough_copies_to_overflow_the_cache(timers_made):
     built = built_linear(8)
     for cold in (False, True):
-        Rig(CPU.hardware, ks.EvaluatorConfig(), 1).measure(Job("linear", built, cold), np.inf)
+        LocalRig(CPU.hardware, ks.EvaluatorConfig(), 1).measure(Job("linear", built, cold), np.inf)
     (_, warm), (_, cold) = timers_made
     assert warm == 1 and 1 << 20 < cold * 128 * 256 * 4 < 1 << 21
 
 
 def test_each_alloc_repeat_has_buffers_of_its_own(timers_made):
-    times = Rig(CPU.hardware, ks.EvaluatorConfig(repeat=2), 3).measure(Job("linear", built_linear(8)), 1e-9)
+    times = LocalRig(CPU.hardware, ks.EvaluatorConfig(repeat=2), 3).measure(Job("linear", built_linear(8)), 1e-9)
     assert (len(times), len(timers_made)) == (6, 3)
 
 
 def test_run_time_sizes_are_timed_at_their_typical_values(timers_made):
     built = built_linear(ks.dim("rows", max=512, typical=[5, 40]))
-    Rig(CPU.hardware, ks.EvaluatorConfig(), 1).measure(Job("linear", built), np.inf)
+    LocalRig(CPU.hardware, ks.EvaluatorConfig(), 1).measure(Job("linear", built), np.inf)
     assert [shape[0] for shape, _ in timers_made] == [40, 5]
 
 
 def test_weights_are_packed_once_for_candidates_that_want_them_alike(monkeypatch):
     folds, fold = [], rig.fold
     monkeypatch.setattr(rig, "fold", lambda stages, *rest: folds.append(stages) or fold(stages, *rest))
-    bench = Rig(CPU.hardware, ks.EvaluatorConfig(), 1)
+    bench = LocalRig(CPU.hardware, ks.EvaluatorConfig(), 1)
     for _ in range(2):
         bench.measure(Job("linear", built_linear(64)), np.inf)
     assert len(folds) == 1 and folds[0]
@@ -140,4 +140,4 @@ def test_the_shelf_drops_what_was_used_longest_ago():
 
 
 def test_the_peak_probe_runs():
-    assert 1e6 < Rig(ks.Target("cpu", threads=1).hardware, ks.EvaluatorConfig(), 1).peak_flops() < 1e12
+    assert 1e6 < LocalRig(ks.Target("cpu", threads=1).hardware, ks.EvaluatorConfig(), 1).peak_flops() < 1e12

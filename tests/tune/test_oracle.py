@@ -5,8 +5,8 @@ import pytest
 
 import kernsmith as ks
 from kernsmith.ir.reference import evaluate, fold
-from kernsmith.tune.oracle import Oracle
-from kernsmith.tune.process import TrialError
+from kernsmith.tune.errors import TrialError
+from kernsmith.tune.measuring.oracle import Oracle
 
 
 def oracle_for(*inputs, output):

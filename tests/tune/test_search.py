@@ -13,9 +13,9 @@ from scipy.stats import spearmanr
 import kernsmith as ks
 from kernsmith.tune.clock import Clock
 from kernsmith.tune.cost_model import CostModel, MeteredModel
-from kernsmith.tune.kinship import Identity
 from kernsmith.tune.learned_model import MlpModel, TreeModel
 from kernsmith.tune.point import Choice, Move, adjacent
+from kernsmith.tune.records.identity import Identity
 from kernsmith.tune.strategies import BY_NAME, Strategy
 from kernsmith.tune.task_scheduler import Gradient, RoundRobin, TaskScheduler
 

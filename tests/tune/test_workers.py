@@ -24,8 +24,8 @@ from real_tuning import (
 )
 
 import kernsmith as ks
-from kernsmith.tune import process as workers
-from kernsmith.tune.device_lock import device_lock
+from kernsmith.tune import worker as workers
+from kernsmith.tune.measuring.device_lock import device_lock
 
 pytestmark = pytest.mark.usefixtures(private_device_lock.__name__)
 
@@ -75,7 +75,7 @@ def test_tuning_touches_neither_module_nor_weights_and_its_records_are_found(tmp
 def test_a_worker_that_is_stuck_in_native_code_dies_with_its_parent():
     body = """
     import threading, time
-    from kernsmith.tune.process import Worker
+    from kernsmith.tune.worker import Worker
     worker = Worker("ctypes:CDLL", None)
     print(worker.call("getpid"), flush=True)
     threading.Timer(0.2, os._exit, [0]).start()

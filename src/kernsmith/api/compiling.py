@@ -15,8 +15,8 @@ from kernsmith.ir.graph import Graph, Task
 from kernsmith.runtime import Executable
 from kernsmith.schedule import Schedule
 from kernsmith.targets import Target
-from kernsmith.tune.database import Database
-from kernsmith.tune.lookup import best_schedules
+from kernsmith.tune.records.database import Database
+from kernsmith.tune.records.lookup import best_schedules
 
 Records: TypeAlias = Database | str | os.PathLike[str] | None
 Alias: TypeAlias = Mapping[Any, Any] | None

@@ -34,7 +34,7 @@ def show(
 ) -> None:
     """Print a model's tasks, or the schedule, source or assembly that each would be compiled with."""
     from kernsmith import build
-    from kernsmith.tune.lookup import best_schedules
+    from kernsmith.tune.records.lookup import best_schedules
 
     hardware = options.target_of(target, threads)
     every = ks.extract_tasks(options.module_of(source, dim, dtype), hardware, precision)

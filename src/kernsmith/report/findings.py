@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kernsmith.tune.database import Database
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.database import Database
+from kernsmith.tune.records.record import TuningRecord
 
 _EXAMPLES = 3
 # What follows these words differs from one trial to the next.

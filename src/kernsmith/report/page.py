@@ -9,7 +9,7 @@ from kernsmith.ir.errors import Error
 from kernsmith.report import charts
 from kernsmith.report.findings import sections
 from kernsmith.runtime.files import check_writable, written_whole
-from kernsmith.tune.database import Database, PathLike
+from kernsmith.tune.records.database import Database, PathLike
 from kernsmith.tune.wording import counted, percent, printable_lines, speedup
 
 

@@ -12,13 +12,13 @@ from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu
 from kernsmith.tune.builder import Built
 from kernsmith.tune.ceilings import Ceilings
-from kernsmith.tune.database import Database
 from kernsmith.tune.explorer import Candidate, fingerprint
 from kernsmith.tune.finals import Finalist, Finals
-from kernsmith.tune.lookup import REPLAYS, replayed
 from kernsmith.tune.point import DEFAULT, Point
 from kernsmith.tune.progress import TaskProgress
-from kernsmith.tune.record import TuningRecord, Work
+from kernsmith.tune.records.database import Database
+from kernsmith.tune.records.lookup import REPLAYS, replayed
+from kernsmith.tune.records.record import TuningRecord, Work
 from kernsmith.tune.runner import Job, Times
 from kernsmith.tune.search import Search
 from kernsmith.tune.strategies import Strategy

@@ -12,7 +12,7 @@ from kernsmith.ir.size import typical
 from kernsmith.ir.trace import Call
 from kernsmith.targets.hardware import Cpu, Hardware
 from kernsmith.tune.clock import Clock
-from kernsmith.tune.record import TuningRecord, Work
+from kernsmith.tune.records.record import TuningRecord, Work
 from kernsmith.tune.runner import Bench, Roof, last_level_cache
 
 # Runs a probe on an idle device, and gives None if that fails.

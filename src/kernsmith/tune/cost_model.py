@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from kernsmith.tune.clock import Clock
 from kernsmith.tune.features import prior
-from kernsmith.tune.kinship import Identity
 from kernsmith.tune.point import Point
+from kernsmith.tune.records.identity import Identity
 
 SHARE = 0.2
 PHASE = "cost model"

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kernsmith.tune.progress import Callback, Progress, TaskProgress
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.record import TuningRecord
 from kernsmith.tune.wording import counted, microseconds, percent, printable, speedup, write_line
 
 LINE_SECONDS = 5

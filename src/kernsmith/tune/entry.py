@@ -12,9 +12,9 @@ from kernsmith.ir.graph import Graph, Task
 from kernsmith.targets import Target
 from kernsmith.tune.builder import Builder, LocalBuilder
 from kernsmith.tune.clock import Clock
-from kernsmith.tune.database import Database, PathLike
 from kernsmith.tune.fleet import Fleet
 from kernsmith.tune.progress import Callback
+from kernsmith.tune.records.database import Database, PathLike
 from kernsmith.tune.runner import LocalRunner, Runner, last_level_cache, runner_at
 from kernsmith.tune.settings import check_count, check_seconds
 

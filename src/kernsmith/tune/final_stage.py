@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.tune.campaign import Campaign
 from kernsmith.tune.clock import CLOSING_SECS, Clock
-from kernsmith.tune.database import Database
+from kernsmith.tune.errors import DeviceLostError, TrialError
 from kernsmith.tune.finals import Finalist
 from kernsmith.tune.fleet import Fleet
-from kernsmith.tune.process import DeviceLostError, TrialError
+from kernsmith.tune.records.database import Database
 from kernsmith.tune.runner import Bench, Times
 
 _SHARE = 0.06  # Of the time, beyond what loading the finalists takes.

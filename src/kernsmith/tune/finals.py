@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from kernsmith.ir.program import Program
 from kernsmith.tune.builder import Built
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.record import TuningRecord
 from kernsmith.tune.runner import Times
 
 _FEWEST_CHALLENGERS, _MOST_CHALLENGERS, _TRIALS_A_CHALLENGER = 2, 6, 12

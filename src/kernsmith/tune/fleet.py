@@ -13,7 +13,7 @@ from kernsmith.ir.graph import Task
 from kernsmith.ir.program import Program
 from kernsmith.targets import Target
 from kernsmith.tune.builder import Builder, Built, Workshop
-from kernsmith.tune.process import DeviceLostError
+from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.runner import Bench
 
 Result = TypeVar("Result")

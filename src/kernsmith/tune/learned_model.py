@@ -20,8 +20,8 @@ from threadpoolctl import threadpool_limits
 
 from kernsmith.tune.cost_model import CostModel
 from kernsmith.tune.features import Matrix, features, prior
-from kernsmith.tune.kinship import Identity
 from kernsmith.tune.point import Point
+from kernsmith.tune.records.identity import Identity
 
 # All in units of the logarithm of a time.
 _NOISE = 0.03

@@ -18,13 +18,13 @@ from kernsmith.tune.builder import Built
 from kernsmith.tune.campaign import Campaign
 from kernsmith.tune.ceilings import Ceilings
 from kernsmith.tune.clock import CLOSING_SECS, Clock
-from kernsmith.tune.database import Database
+from kernsmith.tune.errors import DeviceLostError, TrialError
 from kernsmith.tune.explorer import Candidate
 from kernsmith.tune.final_stage import FinalStage
 from kernsmith.tune.fleet import Fleet
-from kernsmith.tune.process import DeviceLostError, TrialError
 from kernsmith.tune.progress import Callback, Progress
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.database import Database
+from kernsmith.tune.records.record import TuningRecord
 from kernsmith.tune.runner import Bench, Job, Times
 from kernsmith.tune.task_scheduler import TaskScheduler
 

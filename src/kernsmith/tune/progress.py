@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.record import TuningRecord
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from kernsmith.ir.graph import Task
 from kernsmith.tune.cost_model import MeteredModel
 from kernsmith.tune.explorer import Explorer, fingerprint
-from kernsmith.tune.kinship import Identity
 from kernsmith.tune.point import DEFAULT, Choice, Point
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.identity import Identity
+from kernsmith.tune.records.record import TuningRecord
 
 _SIGNIFICANT = 0.99  # A smaller gain is within the noise.
 

@@ -11,9 +11,9 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Task
 from kernsmith.targets import Target
 from kernsmith.tune.cost_model import MeteredModel
-from kernsmith.tune.database import Database
 from kernsmith.tune.explorer import Explorer, Space
-from kernsmith.tune.kinship import Identity
+from kernsmith.tune.records.database import Database
+from kernsmith.tune.records.identity import Identity
 from kernsmith.tune.search import Search
 
 _WARM_START_RECORDS = 300  # Of each family.

@@ -16,8 +16,8 @@ from kernsmith.ir.graph import Task
 from kernsmith.ir.program import Program
 from kernsmith.targets import Target
 from kernsmith.tune.builder import Built, LocalBuilder, Workshop
-from kernsmith.tune.device_lock import device_lock
-from kernsmith.tune.process import DeviceLostError, TrialError
+from kernsmith.tune.errors import DeviceLostError, TrialError
+from kernsmith.tune.measuring.device_lock import device_lock
 from kernsmith.tune.runner import Bench
 
 if TYPE_CHECKING:

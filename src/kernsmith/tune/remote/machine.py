@@ -16,7 +16,7 @@ from kernsmith.ir.errors import Error
 from kernsmith.targets.hardware import Cpu, Gpu
 from kernsmith.targets.local_gpu import described_opencl
 from kernsmith.targets.processors import MODELS, architecture_of, named_cpu, switched, vector_unit
-from kernsmith.tune.process import DeviceLostError
+from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.remote.agent import Agent
 from kernsmith.tune.remote.device import RemoteDevice
 from kernsmith.tune.remote.shell import Survey, agent_at

@@ -7,8 +7,9 @@ from typing import Any
 
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Gpu
+from kernsmith.tune.measuring.bench import RigBench
 from kernsmith.tune.remote.url import shell_command
-from kernsmith.tune.runner import Bench, DeviceRunner, RigBench
+from kernsmith.tune.runner import Bench, DeviceRunner
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernsmith.export.engine import Engine
 from kernsmith.export.toolchain import linker_path
 from kernsmith.targets.processors import FEATURES, KIB, MIB
-from kernsmith.tune.process import DeviceLostError
+from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.remote.agent import Agent
 from kernsmith.tune.remote.agent_code import agent_program
 from kernsmith.tune.remote.connection import Connection

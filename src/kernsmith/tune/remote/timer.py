@@ -14,7 +14,7 @@ from kernsmith.runtime.plan import Plan
 from kernsmith.runtime.sizing import Sizing
 from kernsmith.runtime.words import WORD_BYTES
 from kernsmith.targets.processors import CACHE_LINE
-from kernsmith.tune.oracle import Excerpt
+from kernsmith.tune.measuring.oracle import Excerpt
 from kernsmith.tune.remote.device import RemoteDevice
 from kernsmith.tune.remote.protocol import BOX_BYTES
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from kernsmith.ir.errors import Error
-from kernsmith.tune.record import FORMAT
+from kernsmith.tune.records.record import FORMAT
 
 _APPLICATION_ID = int.from_bytes(b"ksdb")
 _LOCK_PATIENCE_SECS = 60

@@ -25,12 +25,12 @@ from kernsmith.runtime.memory import Array
 from kernsmith.runtime.plan import Plan
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu, Hardware
-from kernsmith.tune.oracle import Oracle
-from kernsmith.tune.peak import peak_flops
-from kernsmith.tune.process import DeviceLostError, TrialError
-from kernsmith.tune.roof import bandwidth, gpu_peak_flops
+from kernsmith.tune.errors import DeviceLostError, TrialError
+from kernsmith.tune.measuring.oracle import Oracle
+from kernsmith.tune.measuring.peak import peak_flops
+from kernsmith.tune.measuring.roof import bandwidth, gpu_peak_flops
+from kernsmith.tune.measuring.stopwatch import Stopwatch, Timed, flush_cpu_caches, in_turns, is_adaptive
 from kernsmith.tune.runner import EvaluatorConfig, Job, Roof, Times, last_level_cache
-from kernsmith.tune.stopwatch import Stopwatch, Timed, flush_cpu_caches, in_turns, is_adaptive
 
 Value = TypeVar("Value")
 Loaded = TypeVar("Loaded", bound=Timed)
@@ -83,7 +83,7 @@ def _running() -> Iterator[None]:
         raise TrialError(str(error)) from None
 
 
-class AnyRig(ABC, Generic[Loaded]):
+class Rig(ABC, Generic[Loaded]):
     """All that does not depend on which machine has the device."""
 
     def __init__(self, hardware: Hardware, config: EvaluatorConfig, alloc_repeat: int) -> None:
@@ -162,7 +162,7 @@ class AnyRig(ABC, Generic[Loaded]):
         return dict(zip(wanted, arrays, strict=True))
 
 
-class Rig(AnyRig[Timer]):
+class LocalRig(Rig[Timer]):
     """For a device of this machine."""
 
     def _load(self, plan: Plan, inputs: Sequence[Array], copies: int = 1) -> Timer:

@@ -15,8 +15,8 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Task
 from kernsmith.runtime.files import cache_folder, written_whole
 from kernsmith.targets import Target
-from kernsmith.tune.record import TuningRecord
-from kernsmith.tune.store import Store
+from kernsmith.tune.records.record import TuningRecord
+from kernsmith.tune.records.store import Store
 
 FILE_NAME = "tuning.sqlite"
 PathLike: TypeAlias = str | os.PathLike[str]

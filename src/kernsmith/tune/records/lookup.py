@@ -12,9 +12,9 @@ from kernsmith.ir.trace import Plain
 from kernsmith.schedule import Schedule
 from kernsmith.spaces import default_schedule, default_space
 from kernsmith.targets import Target
-from kernsmith.tune.database import Database, PathLike
-from kernsmith.tune.kinship import Identity
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.database import Database, PathLike
+from kernsmith.tune.records.identity import Identity
+from kernsmith.tune.records.record import TuningRecord
 
 REPLAYS = 8  # How many of a task's best records are tried before giving up on them.
 # A transferred schedule is not measured, so it departs from the default only on good evidence.

@@ -6,7 +6,7 @@ from kernsmith.ir.artifact import Launch
 from kernsmith.runtime.plan import CompiledKernel, Plan, Step
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.llvm import compile_llvm
-from kernsmith.tune.stopwatch import Loader
+from kernsmith.tune.measuring.stopwatch import Loader
 
 _STEPS = 1 << 17
 _SAMPLES = 24

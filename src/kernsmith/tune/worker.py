@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kernsmith.ir.errors import Error, ScheduleError
+from kernsmith.tune.errors import DeviceLostError, TrialError
 
 MOST_CALLS = 1500  # Compilers and drivers leak a little with every candidate.
 _START_SECS = 120.0
@@ -24,14 +25,6 @@ _PARENT_POLL_SECS = 0.2
 _MESSAGE_BYTES = 2000
 # Idle BLAS and OpenMP threads spin, on the cores that a candidate is being timed on.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-
-
-class TrialError(Error):
-    """A candidate could not be built or run, or gave a wrong answer. The message is stored as the trial's failure."""
-
-
-class DeviceLostError(Error):
-    """A device cannot be reached or used, through no fault of the candidate, which therefore leaves no record."""
 
 
 class Worker:

@@ -10,7 +10,7 @@ from kernsmith.graph import key_parts, task_key
 from kernsmith.ir.graph import Task, operation_count
 from kernsmith.ir.size import typical
 from kernsmith.ir.stage import Stage
-from kernsmith.tune.record import TuningRecord
+from kernsmith.tune.records.record import TuningRecord
 
 
 @dataclass(frozen=True)
