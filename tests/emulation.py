@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 from kernsmith.export import cpu_engine
+from kernsmith.ir.size import round_up
 from kernsmith.runtime import executable
 from kernsmith.runtime.guards import initial_contents, written_slots
-from kernsmith.runtime.memory import POISON, bytes_of, round_up
+from kernsmith.runtime.memory import POISON, bytes_of
 from kernsmith.runtime.records import Call
 from kernsmith.tune.remote.agent import Agent
 from kernsmith.tune.remote.agent_code import agent_program
@@ -136,7 +137,7 @@ class GuardedFrame:
         call = timer.frame + cpu_engine.CpuFrame.call.offset
         rows, scratch = (agent.read_word(call + field.offset) for field in (Call.rows, Call.scratch))
         contents, writable = initial_contents(plan, sizing, inputs), written_slots(plan)
-        blank = np.full(round_up(max((step.launch.shared_bytes for step in plan.steps), default=0), 64), POISON, "u1")
+        blank = np.full(plan.scratch_bytes, POISON, "u1")
         for at_end in (True, False):
             buffers = [fenced(agent, content, at_end, slot in writable) for slot, content in enumerate(contents)]
             areas = [fenced(agent, blank, at_end, True) for _ in range(self._threads)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from kernsmith.ir.errors import CompilerError, Error, ScheduleError
+from kernsmith.ir.errors import CompilerError, Error, ScheduleError, missing_extra
 from kernsmith.targets.hardware import Gpu
 
 MAX_SPILLED_BYTES = 512  # A few spills cost little; a tile that lives in memory is not worth timing.
@@ -18,7 +18,7 @@ def nvrtc_version() -> str:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError):
-        raise Error("CUDA needs an extra: run `pip install '.[cuda]'` in kernsmith's source folder") from None
+        raise Error(missing_extra("CUDA", "cuda")) from None
     return f"{major}.{minor}"
 
 

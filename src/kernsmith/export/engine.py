@@ -13,12 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent, Size
-from kernsmith.runtime.memory import round_up
 from kernsmith.runtime.plan import Plan
 from kernsmith.runtime.records import word_fields
 from kernsmith.runtime.words import Body, Code, Operand, Word
 from kernsmith.targets.hardware import Cpu, Hardware, Language
-from kernsmith.targets.processors import CACHE_LINE
 
 
 class Status(IntEnum):
@@ -134,7 +132,6 @@ def stored_model(
         )
         first_buffer, first_size = first_buffer + len(step.places), first_size + len(launch.sizes)
     sources = [] if is_cpu else [storage.text(kernel.code.decode()) for kernel in plan.kernels]
-    first_constant = len(plan.inputs) + len(plan.results)
     model = _in_order(
         Model,
         launches=storage.table(launches),
@@ -143,11 +140,11 @@ def stored_model(
         slot_uses=first_buffer,
         sources=storage.table(sources),
         source_count=len(sources),
-        scratch_bytes=round_up(max((step.launch.shared_bytes for step in plan.steps), default=0), CACHE_LINE),
+        scratch_bytes=plan.scratch_bytes,
         first_result=len(plan.inputs),
-        first_constant=first_constant,
-        first_temporary=first_constant + len(plan.constants),
-        slot_count=first_constant + len(plan.constants) + len(plan.temporaries),
+        first_constant=plan.first_constant,
+        first_temporary=plan.first_temporary,
+        slot_count=plan.first_temporary + len(plan.temporaries),
         result_slots=storage.table(plan.result_slots),
         constants=storage.table([address for row in constants for address in row]),
         row_count=len(constants),
@@ -166,7 +163,7 @@ def extents(plan: Plan) -> list[Extent]:
         *ends,
         *(constant.nbytes for constant in plan.constants),
         *(temporary.bytes for temporary in plan.temporaries),
-        *[0] * (len(ends) + len(plan.constants)),
+        *[0] * plan.first_temporary,
         *(temporary.offset for temporary in plan.temporaries),
         *(step.launch.grid for step in plan.steps),
         *(Size.of(dim) for step in plan.steps for dim in step.launch.sizes),

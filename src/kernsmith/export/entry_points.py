@@ -61,7 +61,7 @@ class EntryPoints:
                 *word_fields("busy", "is_sized"),
                 ("sizes", ctypes.c_int64 * len(named_sizes(plan))),
                 ("numbers", ctypes.c_int64 * len(self._extents)),
-                ("ends", ctypes.c_int64 * (len(plan.inputs) + len(plan.results))),
+                ("ends", ctypes.c_int64 * plan.first_constant),
                 ("device", self._engine.device),
                 ("frame", self._engine.frame),
             )

@@ -13,7 +13,7 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import IO, NamedTuple
 
-from kernsmith.ir.errors import CompilerError, Error
+from kernsmith.ir.errors import CompilerError, Error, missing_extra
 from kernsmith.runtime.words import Code
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.llvm import compile_llvm
@@ -63,7 +63,7 @@ def compiled(code: Code, triple: str) -> bytes:
 @functools.cache
 def linker_path() -> Path:
     if (package := importlib.util.find_spec("ziglang")) is None or package.origin is None:
-        raise Error("linking needs an extra: run `pip install '.[cross]'` in kernsmith's source folder")
+        raise Error(missing_extra("linking", "cross"))
     return Path(package.origin).with_name("zig")
 
 

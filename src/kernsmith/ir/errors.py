@@ -11,3 +11,8 @@ class ScheduleError(Error):
 
 class CompilerError(Error):
     """A back-end compiler refused generated code. The message holds the compiler's own."""
+
+
+def missing_extra(what: str, extra: str) -> str:
+    """The message for a feature whose optional packages are not installed."""
+    return f"{what} needs an extra: run `pip install '.[{extra}]'` in kernsmith's source folder"

@@ -388,6 +388,11 @@ def replacing_reads(rule: Callable[[Read], Expr]) -> Rewriter:
     return Rewriter(lambda node: rule(node) if isinstance(node, Read) else node)
 
 
+def filled(root: Expr, operand: Callable[[int], Expr]) -> Expr:
+    """The expression with a value in each of its numbered holes."""
+    return Rewriter(lambda node: operand(node.position) if isinstance(node, Operand) else node)(root)
+
+
 def made_safe(root: Expr, guard: Guard = ALWAYS) -> Expr:
     """The expression with every read kept inside its tensor, and skipped where `guard` fails."""
     return replacing_reads(lambda r: read(r.tensor, r.indices, r.guard & guard, r.fill))(root)

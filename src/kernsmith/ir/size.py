@@ -152,6 +152,10 @@ def ceil_div(dividend: Extent, divisor: Extent) -> Extent:
     return (dividend + divisor - 1) // divisor
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def product(extents: Iterable[Extent]) -> Extent:
     result: Extent = 1
     for extent in extents:

@@ -16,9 +16,9 @@ from kernsmith.ir.expr import (
     Op,
     Operand,
     Read,
-    Rewriter,
     Tensor,
     apply,
+    filled,
     holds,
     made_safe,
     reads,
@@ -57,8 +57,7 @@ class Reducer:
         operands = (*running, *new)
         if self.op is not None:
             return (apply(self.op, *operands),)
-        fill = Rewriter(lambda node: operands[node.position] if isinstance(node, Operand) else node)
-        return tuple(map(fill, self.results))
+        return tuple(filled(result, operands.__getitem__) for result in self.results)
 
 
 def _tensors_read(values: Iterable[Expr]) -> tuple[Tensor, ...]:

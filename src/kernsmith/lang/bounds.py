@@ -31,7 +31,7 @@ from kernsmith.ir.expr import (
     walk,
 )
 from kernsmith.ir.guard import ALWAYS, Guard
-from kernsmith.ir.index import Index, Part, Substitution, Var
+from kernsmith.ir.index import Index, Substitution, Var
 from kernsmith.ir.reference.points import Points
 from kernsmith.ir.size import Dim, Extent, dims_of, value_of
 
@@ -139,15 +139,7 @@ def _relevant(claim: Claim) -> tuple[list[Expr], list[Var]]:
 
 def dims_in(values: Sequence[Expr], extents: Sequence[Extent]) -> tuple[Dim, ...]:
     used = [index for node in walk(*values) for index in node.indices_used]
-    return dims_of(*extents, *(extent for index in used for extent in _extents(index)))
-
-
-def _extents(index: Index) -> Iterator[Extent]:
-    yield index.offset
-    for digit, coefficient in index.terms.items():
-        yield from (coefficient, *digit.bounds)
-        if isinstance(digit, Part):
-            yield from (digit.divisor, *_extents(digit.form))
+    return dims_of(*extents, *(extent for index in used for extent in index.extents()))
 
 
 def size_choices(dims: Sequence[Dim]) -> Iterator[dict[Dim, int]]:

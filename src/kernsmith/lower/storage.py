@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernsmith.ir.expr import Memory, Tensor
 from kernsmith.ir.program import Leaf, Loop, Path, Tree, descend
-from kernsmith.ir.size import greatest
+from kernsmith.ir.size import greatest, round_up
 
 
 def lifetimes(body: Sequence[Tree]) -> dict[Tensor, range]:
@@ -35,7 +35,7 @@ def shared_offsets(lives: dict[Tensor, range], alignment: int) -> tuple[tuple[tu
     placed: dict[Tensor, range] = {}
     for tensor, life in lives.items():
         if tensor.memory is Memory.SHARED:
-            length, start = -(-greatest(tensor.size) * tensor.dtype.bytes // alignment) * alignment, 0
+            length, start = round_up(greatest(tensor.size) * tensor.dtype.bytes, alignment), 0
             rivals = (
                 at for other, at in placed.items() if lives[other].stop > life.start and life.stop > lives[other].start
             )

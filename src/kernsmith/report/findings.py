@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from kernsmith.targets.target import key_fields
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.record import TuningRecord
 
@@ -69,7 +70,7 @@ class Section:
     @property
     def title(self) -> str:
         first = self.records[0]
-        parts = {name: value for name, _, value in (part.partition("=") for part in first.target.split(";"))}
+        parts = key_fields(first.target)
         threads = f"{parts['threads']} thread{'s' * (parts['threads'] != '1')}" if "threads" in parts else ""
         words = parts.get("name") or parts.get("model") or first.target, parts.get("language"), threads, first.precision
         return ", ".join(filter(None, words))

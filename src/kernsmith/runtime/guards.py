@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kernsmith.ir.errors import Error
+from kernsmith.ir.size import round_up
 from kernsmith.runtime import system
-from kernsmith.runtime.memory import POISON, Array, address_of, bytes_of, round_up
+from kernsmith.runtime.memory import POISON, Array, address_of, bytes_of
 from kernsmith.runtime.plan import Plan
 from kernsmith.runtime.sizing import Sizing
 
@@ -24,8 +25,7 @@ def initial_contents(plan: Plan, sizing: Sizing, inputs: Sequence[Array]) -> lis
 
 
 def written_slots(plan: Plan) -> set[int]:
-    first_temporary = len(plan.inputs) + len(plan.results) + len(plan.constants)
-    return {*plan.result_slots, *range(first_temporary, first_temporary + len(plan.temporaries))}
+    return {*plan.result_slots, *range(plan.first_temporary, plan.first_temporary + len(plan.temporaries))}
 
 
 def fenced(content: Array, at_end: bool, writable: bool) -> Array:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from kernsmith.ir.artifact import Launch
 from kernsmith.ir.expr import Tensor
-from kernsmith.ir.size import Extent, Size
+from kernsmith.ir.size import Extent, Size, round_up
 from kernsmith.targets.hardware import Cpu, Hardware
+from kernsmith.targets.processors import CACHE_LINE
 
 ARENA_ALIGNMENT = 512  # The most that an OpenCL device asks of a sub-buffer's offset.
 
@@ -99,12 +100,26 @@ class Plan:
         tensors = (*self.results, *(tensor for step in self.steps for tensor in step.launch.buffers))
         return frozenset(extent for tensor in tensors for extent in tensor.shape if isinstance(extent, Size))
 
+    @property
+    def first_constant(self) -> int:
+        """The slot that follows the inputs and results."""
+        return len(self.inputs) + len(self.outputs) + len(self.checks)
+
+    @property
+    def first_temporary(self) -> int:
+        return self.first_constant + len(self.constants)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What each of a processor's threads needs, in whole cache lines."""
+        return round_up(max((step.launch.shared_bytes for step in self.steps), default=0), CACHE_LINE)
+
     def slot(self, place: Place) -> int:
         """The place's number among inputs, results, constants and temporaries. An aliased output has its input's."""
         if place.region is Region.OUTPUT and place.index in dict(self.aliases):
             return dict(self.aliases)[place.index]
-        counts = (len(self.inputs), len(self.outputs) + len(self.checks), len(self.constants))
-        return sum(counts[: list(Region).index(place.region)]) + place.index
+        firsts = 0, len(self.inputs), self.first_constant, self.first_temporary
+        return firsts[list(Region).index(place.region)] + place.index
 
     @property
     def result_slots(self) -> list[int]:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from kernsmith.ir.errors import CompilerError, Error
+from kernsmith.ir.size import round_up
 from kernsmith.runtime.guards import MARGIN
-from kernsmith.runtime.memory import Array, bytes_of, round_up
+from kernsmith.runtime.memory import Array, bytes_of
 from kernsmith.runtime.plan import Plan, Step
 from kernsmith.runtime.queued import QueuedDevice, QueuedFrame, QueuedTimer
 from kernsmith.runtime.sizing import Sizing

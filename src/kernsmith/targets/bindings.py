@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.expr import Tensor
-from kernsmith.ir.size import greatest
+from kernsmith.ir.size import greatest, round_up
 from kernsmith.targets.hardware import Gpu
 
 GRANULE = 16  # The widest access. Every binding and every piece is a whole number of these bytes, and none is empty.
@@ -33,7 +33,7 @@ def page_bytes(gpu: Gpu) -> int:
 
 def page_sizes(size: int, gpu: Gpu) -> list[int]:
     """The bytes of each page that holds a tensor."""
-    size, page = -(-max(size, 1) // GRANULE) * GRANULE, page_bytes(gpu)
+    size, page = round_up(max(size, 1), GRANULE), page_bytes(gpu)
     return [min(page, size - start) for start in range(0, size, page)]
 
 

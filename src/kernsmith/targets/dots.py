@@ -55,7 +55,7 @@ _PAIRS_OF_WORDS: dict[int, tuple[str, ...]] = {
     32: ("avx2", "x86.avx2.pmadd.wd"),
     16: ("sse4.2", "x86.sse2.pmadd.wd"),
 }
-# Fastest first. None saturates: `vpmaddubsw`, which does, is left out.
+# None saturates: `vpmaddubsw`, which does, is left out.
 DOTS = {
     dot.name: dot
     for dot in (
@@ -73,7 +73,8 @@ DOTS = {
 
 def dots_of(cpu: Cpu) -> list[DotProduct]:
     """The instructions that a processor has at the full width of its vectors, fastest first."""
-    return [dot for dot in DOTS.values() if dot.forms.get(cpu.vector_bytes, ("",))[0] in cpu.features]
+    present = [dot for dot in DOTS.values() if dot.forms.get(cpu.vector_bytes, ("",))[0] in cpu.features]
+    return sorted(present, key=lambda dot: -dot.speed)
 
 
 def narrow_factors(leaf: Leaf) -> tuple[Read, Read] | None:

@@ -8,7 +8,7 @@ import itertools
 import os
 from typing import Any
 
-from kernsmith.ir.errors import Error
+from kernsmith.ir.errors import Error, missing_extra
 from kernsmith.targets.hardware import Gpu, Language
 from kernsmith.targets.local_cpu import usable_threads
 from kernsmith.targets.processors import KIB, MIB
@@ -35,7 +35,7 @@ def cuda_driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise NoDeviceError("CUDA needs an extra: run `pip install '.[cuda]'` in kernsmith's source folder") from None
+        raise NoDeviceError(missing_extra("CUDA", "cuda")) from None
     try:
         cuda_result(driver.cuInit(0))
     except (RuntimeError, OSError, Error) as error:
@@ -71,9 +71,7 @@ def opencl_device(index: int = 0) -> Any:
     try:
         import pyopencl as cl
     except ImportError:
-        raise NoDeviceError(
-            "OpenCL needs an extra: run `pip install '.[opencl]'` in kernsmith's source folder"
-        ) from None
+        raise NoDeviceError(missing_extra("OpenCL", "opencl")) from None
     try:
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     except cl.Error as error:
@@ -106,9 +104,7 @@ def webgpu_process() -> int:
     try:
         from wgpu.backends.wgpu_native.extras import set_instance_extras
     except ImportError:
-        raise NoDeviceError(
-            "WebGPU needs an extra: run `pip install '.[webgpu]'` in kernsmith's source folder"
-        ) from None
+        raise NoDeviceError(missing_extra("WebGPU", "webgpu")) from None
     if "XDG_RUNTIME_DIR" not in os.environ:
         # Mesa's layer that orders devices would look for a display, and complain on the terminal.
         os.environ.setdefault("NODEVICE_SELECT", "1")

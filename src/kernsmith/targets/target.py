@@ -120,6 +120,11 @@ class Target:
         return f"<Target {self}>"
 
 
+def key_fields(key: str) -> dict[str, str]:
+    """The parts of a `Target.key`, by name."""
+    return {name: value for name, _, value in (part.partition("=") for part in key.split(";"))}
+
+
 def hardware_to_json(hardware: Hardware) -> dict[str, Any]:
     data = {field.name: getattr(hardware, field.name) for field in fields(hardware)}
     if isinstance(hardware, Cpu):

@@ -11,7 +11,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias, TypeVar, get_args, get_type_hints
 
 import onnx
@@ -115,6 +115,9 @@ def operator(
         return function
 
     return register
+
+
+contributed = partial(operator, domain=MICROSOFT)
 
 
 def option(attribute: str, value: Any, meanings: Mapping[Any, Meaning]) -> Meaning:

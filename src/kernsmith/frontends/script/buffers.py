@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from kernsmith import lang
@@ -21,6 +21,7 @@ from kernsmith.ir.expr import (
     Operand,
     Rewriter,
     apply,
+    filled,
     made_safe,
     select,
     substituted,
@@ -96,10 +97,6 @@ class Update:
 
 def has_operands(*values: Expr) -> bool:
     return any(isinstance(node, Operand) for node in walk(*values))
-
-
-def filled(value: Expr, operand: Callable[[int], Expr]) -> Expr:
-    return Rewriter(lambda node: operand(node.position) if isinstance(node, Operand) else node)(value)
 
 
 def perform(update: Update) -> None:

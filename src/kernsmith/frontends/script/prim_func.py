@@ -13,7 +13,6 @@ from kernsmith import lang
 from kernsmith.frontends.script.buffers import (
     Buffer,
     Update,
-    filled,
     has_operands,
     is_invertible,
     perform,
@@ -24,7 +23,7 @@ from kernsmith.frontends.script.source import argument, at, called, items, names
 from kernsmith.frontends.script.statements import ALLOCATIONS, Run, is_hint, runs
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.expr import Expr, Operand, holds, select, substituted
+from kernsmith.ir.expr import Expr, Operand, filled, holds, select, substituted
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.size import product
@@ -274,10 +273,10 @@ def _follows_its_init(update: Update, nest: _Nest, repeating: set[Var]) -> bool:
     (init,) = target.accesses
     shared = set(init.loops).intersection(nest.loops)
     indices = [index.substituted(nest.bindings) for index in update.indices]
-    filled = _tile(init.indices, shared, set(init.loops))
-    if not init.is_store or filled is None or shared & repeating:
+    box = _tile(init.indices, shared, set(init.loops))
+    if not init.is_store or box is None or shared & repeating:
         return False
-    return filled == _tile(indices, shared, set(nest.loops) - repeating)
+    return box == _tile(indices, shared, set(nest.loops) - repeating)
 
 
 def _tile(indices: Sequence[Index], outer: set[Var], loops: set[Var]) -> list[tuple[Index, Any]] | None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernsmith.frontends.arguments import check_mappings
-from kernsmith.ir.errors import Error
+from kernsmith.ir.errors import Error, missing_extra
 from kernsmith.ir.size import Extent
 from kernsmith.lang import Module
 
@@ -58,4 +58,4 @@ def from_pt2(path: str | os.PathLike[str], dims: Mapping[str, Extent] | None = N
 
 def _require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise Error("reading PyTorch models needs PyTorch: run `pip install '.[torch]'` in kernsmith's source folder")
+        raise Error(missing_extra("reading PyTorch models", "torch"))

@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kernsmith.ir.errors import Error
+from kernsmith.ir.errors import Error, missing_extra
 from kernsmith.tune.cluster import host
 from kernsmith.tune.errors import DeviceLostError, TrialError
 
@@ -43,9 +43,7 @@ class Link:
         try:
             import distributed
         except ImportError:
-            raise Error(
-                "a cluster needs an extra: run `pip install '.[cluster]'` in kernsmith's source folder"
-            ) from None
+            raise Error(missing_extra("a cluster", "cluster")) from None
         self._address, self._key, self.session = address, key, uuid.uuid4().hex
         self._closed, self._closing = threading.Event(), threading.Lock()
         self.outage, self._cut_off = "", f"lost the connection to the scheduler at {address}"

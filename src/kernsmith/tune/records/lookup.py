@@ -12,6 +12,7 @@ from kernsmith.ir.trace import Plain
 from kernsmith.schedule import Schedule
 from kernsmith.spaces import default_schedule, default_space
 from kernsmith.targets import Target
+from kernsmith.targets.target import key_fields
 from kernsmith.tune.records.database import Database, PathLike
 from kernsmith.tune.records.identity import Identity
 from kernsmith.tune.records.record import TuningRecord
@@ -139,9 +140,7 @@ class _Lookup:
 
 
 def _target_difference(theirs: str, ours: str) -> str:
-    there, here = (
-        {name: value for name, _, value in (part.partition("=") for part in key.split(";"))} for key in (theirs, ours)
-    )
+    there, here = key_fields(theirs), key_fields(ours)
     if there.keys() != here.keys():
         return "another kind of device"
     changed = [name for name in here if there[name] != here[name]]

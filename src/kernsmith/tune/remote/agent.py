@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from kernsmith.export.engine import Engine
 from kernsmith.ir.errors import Error
-from kernsmith.runtime.memory import round_up
+from kernsmith.ir.size import round_up
 from kernsmith.runtime.words import WORD_BYTES
 from kernsmith.tune.remote.connection import Connection
 from kernsmith.tune.remote.protocol import ARGUMENTS, BOX_BYTES, GREETING, Outcome

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kernsmith.export.engine import Frame, extents, stored_model
-from kernsmith.runtime.memory import POISON, Array, packed, round_up
+from kernsmith.ir.size import round_up
+from kernsmith.runtime.memory import POISON, Array, packed
 from kernsmith.runtime.plan import Plan
 from kernsmith.runtime.sizing import Sizing
 from kernsmith.runtime.words import WORD_BYTES
@@ -80,11 +81,11 @@ class RemoteTimer:
             )
         self._agent.later("open_frame", self.frame, checked=True)
         self._agent.later("resize", self.frame, checked=True)
-        self._agent.later("bind", self.frame, layout.ends, len(inputs) + len(plan.results), checked=True)
+        self._agent.later("bind", self.frame, layout.ends, plan.first_constant, checked=True)
 
     def _laid_out(self, address: int, buffers: Sequence[int], copies: int, library: bytes) -> _Layout:
         plan, image = self._plan, _Image(address)
-        end_count, count = len(plan.inputs) + len(plan.results), len(plan.constants)
+        end_count, count = plan.first_constant, len(plan.constants)
         constants = [buffers[end_count + count * copy :][:count] for copy in range(copies)]
         record = self._agent.engine.frame(
             device=self._device.address,

@@ -6,14 +6,12 @@ import functools
 
 from kernsmith import ops
 from kernsmith.frontends.onnx.operators.products import gemm
-from kernsmith.frontends.onnx.registry import MICROSOFT, Node, operator, require
+from kernsmith.frontends.onnx.registry import Node, contributed, require
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import ceil_div
 from kernsmith.lang import Tensor
 from kernsmith.ops.arguments import axis_of
-
-contributed = functools.partial(operator, domain=MICROSOFT)
 
 
 def plus(x: Tensor, *others: Tensor | None) -> Tensor:

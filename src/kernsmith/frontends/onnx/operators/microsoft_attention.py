@@ -6,8 +6,8 @@ import contextlib
 
 from kernsmith import lang, ops
 from kernsmith.frontends.onnx.known import NotKnown
-from kernsmith.frontends.onnx.operators.microsoft import contributed, plus
-from kernsmith.frontends.onnx.registry import Ints, Node, require
+from kernsmith.frontends.onnx.operators.microsoft import plus
+from kernsmith.frontends.onnx.registry import Ints, Node, contributed, require
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent, at_most, divide

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +14,10 @@ from kernsmith.frontends.onnx.operators.windows import (
     conv_options,
     global_average_pool,
 )
-from kernsmith.frontends.onnx.registry import MICROSOFT, Node, operator, require
+from kernsmith.frontends.onnx.registry import Node, contributed, operator, require
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.lang import Tensor
-
-contributed = functools.partial(operator, domain=MICROSOFT)
 
 
 @operator("QuantizeLinear")
