@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernsmith.ir.expr import Read
+from kernsmith.ir.program import MAX_TAIL_LENGTHS
 from kernsmith.ir.size import greatest, least
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.dots import dots_for, run_of, split_into_words
@@ -66,7 +67,7 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
     uneven = len(sides.rows) > 1 or any(not access.guard.always for access in sides.left)
     tallest = ADDRESS_REGISTERS if uneven else 14
     if any(least(var.extent) < SHORT_RUN < greatest(var.extent) for var in sides.rows):
-        tallest = 4  # Each length that a run-time tail can have gets code of its own.
+        tallest = MAX_TAIL_LENGTHS  # Each length that a run-time tail can have gets code of its own.
     lanes, spare = lanes_for(cpu, nest.leaf), int(dot is not None and not dot.accumulates)
     tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, size(sides.rows), size(sides.columns), tallest, spare))
     turned = nest.output_stride(sides.columns[-1]) != 1
