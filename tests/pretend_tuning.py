@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
+
 import kernsmith as ks
 from kernsmith.ir.artifact import Artifact
 from kernsmith.ir.program import Loop, descend
@@ -17,6 +19,13 @@ FACTORS = [8, 4, 16, 2, 32, 12, 6]
 def transpose(size=96, name="turned"):
     x = ks.placeholder((size,) * 4, name="x")
     return ks.function([x], [ks.compute((size,) * 4, lambda a, b, c, d: x[d, c, b, a] + 1, name=name)])
+
+
+def layers(width, depth):
+    x = y = ks.placeholder((4, width), name="x")
+    for _ in range(depth):
+        y = ks.ops.matmul(y, ks.constant(np.ones((width, width), np.float32)))
+    return ks.function([x], [y])
 
 
 def side_by_side(*modules):

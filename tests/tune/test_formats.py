@@ -27,7 +27,7 @@ def database(request, tmp_path):
 
 
 def test_its_records_are_read(database):
-    records = sorted(database.records(), key=lambda record: record.standing)
+    records = database.best_records(2) + database.failures()
     assert [(record.trace.decisions[0].value, record.run_secs, record.failure) for record in records] == [
         (4, (0.002,) * 3, None),
         (8, (0.003,) * 3, None),

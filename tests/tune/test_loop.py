@@ -11,6 +11,7 @@ from pretend_tuning import (
     bowl,
     copied,
     factors_of,
+    layers,
     pretend_tune,
     side_by_side,
     tiles,
@@ -220,13 +221,6 @@ def test_a_task_may_have_a_space_of_its_own(by_name):
     _, listener = pretend_tune(three_tasks(), special_space=special, max_trials_per_task=4)
     assert [factors_of(record) for record in listener.records if record.task_name == "medium"] == [(3,), (5,)]
     assert len(listener.records) == 10
-
-
-def layers(width, depth):
-    x = y = ks.placeholder((4, width), name="x")
-    for _ in range(depth):
-        y = ks.ops.matmul(y, ks.constant(np.ones((width, width), np.float32)))
-    return ks.function([x], [y])
 
 
 @pytest.mark.parametrize(("width", "depth", "cold"), [(512, 1, False), (64, 3, False), (256, 3, True)])

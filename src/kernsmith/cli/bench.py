@@ -12,10 +12,11 @@ import typer
 import kernsmith as ks
 from kernsmith.cli import options
 from kernsmith.cli.arrays import read_inputs
-from kernsmith.cli.output import microseconds, note, say, say_json, say_table, speedup
+from kernsmith.cli.output import note, say, say_json, say_table
 from kernsmith.ir.errors import Error
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.local_cpu import usable_threads
+from kernsmith.tune.wording import microseconds, speedup
 
 
 class Peer(StrEnum):
@@ -49,7 +50,7 @@ def bench(
     if source.endswith(".ksx"):
         if target or precision or work_dir or dtype:
             raise Error(f"{source} is already compiled: leave out --target, --precision, --work-dir and --dtype")
-        executable, sizes = ks.load(source, threads=threads, device=device), options.dims_of(dim)
+        executable, sizes = ks.load(source, threads=threads, device=device), options.sizes_of(dim)
     else:
         if device is not None:
             raise Error("--device is for a .ksx file: with a SOURCE, write --target 'cuda -device=1'")

@@ -13,8 +13,8 @@ import typer
 import kernsmith as ks
 from kernsmith.cli import options
 from kernsmith.cli.destination import Destination, destination_at
-from kernsmith.cli.output import counted, microseconds, note, say, say_json, say_table, speedup
-from kernsmith.tune.wording import percent
+from kernsmith.cli.output import note, say, say_json, say_table
+from kernsmith.tune.wording import counted, microseconds, percent, speedup
 
 if TYPE_CHECKING:
     from kernsmith.tune.progress import Progress

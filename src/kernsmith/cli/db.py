@@ -10,7 +10,8 @@ import typer
 
 import kernsmith as ks
 from kernsmith.cli import options
-from kernsmith.cli.output import counted, microseconds, note, say, say_json, say_table
+from kernsmith.cli.output import note, say, say_json, say_table
+from kernsmith.tune.wording import counted, microseconds
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at and manage the tuning database.")
 
@@ -25,7 +26,7 @@ def list_records(
 ) -> None:
     """List the best time of each task, for each target and precision."""
     database = ks.Database(work_dir)
-    trials = Counter((record.task_key, record.target, record.precision) for record in database.records())
+    trials = Counter(record.owner for record in database.records())
     entries: list[dict[str, Any]] = [
         {
             "task": record.task_name,
@@ -33,7 +34,7 @@ def list_records(
             "target": record.target,
             "precision": record.precision,
             "device": record.device,
-            "trials": trials[record.task_key, record.target, record.precision],
+            "trials": trials[record.owner],
             "seconds": None if failures else record.seconds,
             "failure": record.failure,
         }

@@ -8,9 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from kernsmith.tune.wording import counted, microseconds, printable, speedup, write_line
-
-__all__ = ["NoticeHandler", "counted", "microseconds", "note", "printable", "say", "say_json", "say_table", "speedup"]
+from kernsmith.tune.wording import printable, write_line
 
 
 def say(text: str) -> None:

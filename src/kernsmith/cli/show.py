@@ -9,8 +9,9 @@ import typer
 
 import kernsmith as ks
 from kernsmith.cli import options
-from kernsmith.cli.output import printable, say, say_json, say_table
+from kernsmith.cli.output import say, say_json, say_table
 from kernsmith.ir.errors import Error
+from kernsmith.tune.wording import printable
 
 
 class Form(StrEnum):

@@ -12,7 +12,7 @@ from kernsmith.export.entry_points import WEIGHTS, EntryPoints
 from kernsmith.export.header import header, identifier
 from kernsmith.ir.errors import Error
 from kernsmith.runtime import Executable
-from kernsmith.runtime.files import check_writable, written_whole
+from kernsmith.runtime.files import check_writable, checked_path, written_whole
 from kernsmith.runtime.memory import bytes_of, packed
 from kernsmith.runtime.words import Code
 from kernsmith.targets.hardware import Cpu, Hardware
@@ -34,7 +34,7 @@ def export_library(executable: Executable, path: str | os.PathLike[str]) -> None
     """
     if not isinstance(executable, Executable):
         raise Error(f"export_library takes what ks.compile or ks.load gives, not a {type(executable).__name__}")
-    plan, path = executable.plan, Path(path)
+    plan, path = executable.plan, checked_path(path)
     triple = check_library(path, plan.hardware, plan.host)
     prefix = f"ks_{identifier(path.stem.removeprefix('lib')) or 'model'}"
     offsets, _ = packed([constant.nbytes for constant in plan.constants], CACHE_LINE)

@@ -16,7 +16,7 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Tensor
 from kernsmith.ir.size import Dim, Extent, Quotient, Size, dims_of, divide
 from kernsmith.runtime import Executable
-from kernsmith.runtime.files import written_whole
+from kernsmith.runtime.files import checked_path, written_whole
 from kernsmith.runtime.memory import Array, bytes_of
 from kernsmith.runtime.plan import Plan, Step
 from kernsmith.runtime.webgpu_layout import WORD, bindings_of, limits_of, memory_numbers, needed_limits
@@ -36,7 +36,7 @@ def web_target(spec: str | None) -> str:
     """The target to export for. The page will run on other machines, so "webgpu" does not mean this one's adapter."""
     kind, *options = (spec or "").split() or ["webgpu"]
     spec = " ".join([BROWSER if kind == "webgpu" else kind, *options])
-    _checked(Target(spec).hardware)
+    _webgpu(Target(spec).hardware)
     return spec
 
 
@@ -47,7 +47,7 @@ def export_web(executable: Executable | Plan, folder: str | os.PathLike[str]) ->
     """
     if not isinstance(plan := executable.plan if isinstance(executable, Executable) else executable, Plan):
         raise Error(f"export_web takes what ks.compile or ks.load gives, not a {type(executable).__name__}")
-    gpu, root = _checked(plan.hardware), Path(folder)
+    gpu, root = _webgpu(plan.hardware), checked_path(folder)
     description = _Description(plan, gpu).data()
     _warn_of_limits(plan, gpu)
     try:
@@ -63,7 +63,7 @@ def export_web(executable: Executable | Plan, folder: str | os.PathLike[str]) ->
         raise Error(f"cannot write the folder {os.fspath(folder)}: {error.strerror or error}") from None
 
 
-def _checked(hardware: Hardware) -> Gpu:
+def _webgpu(hardware: Hardware) -> Gpu:
     if not isinstance(hardware, Gpu) or hardware.language is not Language.WGSL:
         raise Error(f"only a model for WebGPU can be exported to a folder for browsers: use the target {BROWSER!r}")
     return hardware

@@ -142,7 +142,8 @@ def function(
 
     `params` binds tensors to copies of constant values; a bound input is no longer an argument.
     """
-    params = params or {}
+    if not isinstance(params := params or {}, Mapping):
+        raise Error(f"params= must be a dict from tensors to their values, not {type(params).__name__}")
     bound = {tensor: _bound(tensor, params[tensor]) for tensor in _tensors(list(params), "keys of params")}
     arguments = tuple(tensor for tensor in _tensors(inputs, "inputs") if tensor not in bound)
     results = _tensors(outputs, "outputs")

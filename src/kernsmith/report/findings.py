@@ -7,11 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernsmith.targets.target import key_fields
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.record import TuningRecord
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 _EXAMPLES = 3
 # What follows these words differs from one trial to the next.
@@ -119,19 +121,14 @@ class Section:
 
 def sections(database: Database) -> list[Section]:
     """The most recently tuned first."""
-    winners = {_task(record): record for record in database.best_records()}
+    winners = {record.owner: record for record in database.best_records()}
     found = []
     for newest_first in _grouped(reversed(database.records()), lambda each: (each.target, each.precision)).values():
         records = newest_first[::-1]
-        kernels = [
-            Kernel(winners[task], trials) for task, trials in _grouped(records, _task).items() if task in winners
-        ]
+        by_task = _grouped(records, lambda each: each.owner)
+        kernels = [Kernel(winners[task], trials) for task, trials in by_task.items() if task in winners]
         found.append(Section(records, sorted(kernels, key=lambda kernel: -kernel.total_secs)))
     return found
-
-
-def _task(record: TuningRecord) -> Hashable:
-    return record.task_key, record.target, record.precision
 
 
 def _first_line(record: TuningRecord) -> str:
@@ -149,9 +146,7 @@ def _cause(record: TuningRecord) -> str:
     return known[0] if known else re.sub(r"\b\d[\d.,]*(e[-+]?\d+)?\b", "N", line)
 
 
-def _grouped(
-    records: Iterable[TuningRecord], key: Callable[[TuningRecord], Hashable]
-) -> dict[Hashable, list[TuningRecord]]:
+def _grouped(records: Iterable[TuningRecord], key: Callable[[TuningRecord], _Key]) -> dict[_Key, list[TuningRecord]]:
     groups = defaultdict(list)
     for record in records:
         groups[key(record)].append(record)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import reprlib
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,14 @@ def cache_folder() -> Path:
     import platformdirs
 
     return Path(os.environ.get("KERNSMITH_CACHE") or platformdirs.user_cache_dir("kernsmith"))
+
+
+def checked_path(path: object) -> Path:
+    """A path that a user gave."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise Error(f"expected a path, as a string or a pathlib.Path, not {reprlib.repr(path)}")
+    return Path(text)
 
 
 @contextlib.contextmanager
@@ -40,7 +49,7 @@ def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuse a path that cannot become a file. Call it before long work whose result goes there."""
-    final = os.path.realpath(path)
+    final = os.path.realpath(checked_path(path))
     folder = os.path.dirname(final)
     if os.path.exists(final) and not os.path.isfile(final):
         raise Error(f"cannot write {os.fspath(path)}: it exists and is not a regular file")

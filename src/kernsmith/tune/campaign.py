@@ -12,13 +12,13 @@ from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu
 from kernsmith.tune.builder import Built
 from kernsmith.tune.ceilings import Ceilings
-from kernsmith.tune.explorer import Candidate, fingerprint
+from kernsmith.tune.explorer import Candidate, digest_of_calls
 from kernsmith.tune.finals import Finalist, Finals
 from kernsmith.tune.point import DEFAULT, Point
-from kernsmith.tune.progress import TaskProgress
+from kernsmith.tune.progress import State, TaskProgress
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.lookup import REPLAYS, replayed
-from kernsmith.tune.records.record import TuningRecord, Work
+from kernsmith.tune.records.record import Owner, TuningRecord, Work
 from kernsmith.tune.runner import Job, Times
 from kernsmith.tune.search import Search
 from kernsmith.tune.strategies import Strategy
@@ -41,13 +41,9 @@ class Conditions:
 class Campaign:
     def __init__(self, search: Search, strategy: Strategy, conditions: Conditions) -> None:
         self.search, self._strategy, self._conditions = search, strategy, conditions
-        self._where = {
-            "task_key": search.identity.key,
-            "target": conditions.target.key,
-            "precision": conditions.precision,
-        }
+        self._where = Owner(search.identity.key, conditions.target.key, conditions.precision)._asdict()
         self.finals = Finals(in_a_model=conditions.cold and isinstance(conditions.target.hardware, Cpu))
-        self.state = "waiting"
+        self.state: str = State.WAITING
         self._proposals: Iterator[Point] | None = None
         self._fruitless = self._failures_in_a_row = 0
         try:
@@ -58,18 +54,18 @@ class Campaign:
     @property
     def is_open(self) -> bool:
         """Whether it can propose now. A search waits for its default's result."""
-        return self.state == "searching" or (self.state == "waiting" and not self.search.pending)
+        return self.state == State.SEARCHING or (self.state == State.WAITING and not self.search.pending)
 
     def resume(self, database: Database) -> None:
         """Go on from the task's stored records. A default that failed is tried again: the fault may lie elsewhere."""
         search, stale = self.search, self.admit_holder(database)
         assert self._default is not None
-        default = fingerprint(self._default.trace)
+        default = digest_of_calls(self._default.trace)
         for record in database.records(None, **self._where):
             if record.id not in stale:
                 search.learn(record)
-                if record.failure is None and fingerprint(record.trace) == default:
-                    self.finals.default, self.state = Finalist(record, self._default.program), "searching"
+                if record.failure is None and digest_of_calls(record.trace) == default:
+                    self.finals.default, self.state = Finalist(record, self._default.program), State.SEARCHING
 
     def admit_holder(self, database: Database) -> set[str]:
         """Make a finalist of the best stored record that still replays. Returns the ids of better ones that do not."""
@@ -86,15 +82,15 @@ class Campaign:
     def propose(self) -> Candidate | None:
         """The candidate at the next point, if that is valid and new."""
         search = self.search
-        if self.state == "waiting":
+        if self.state == State.WAITING:
             return self._default
         if search.explorer.exhausted or self._fruitless >= _BARREN:
-            self.state = "exhausted"
+            self.state = State.EXHAUSTED
             return None
         self._proposals = self._proposals or iter(self._strategy.propose(search))
         point = search.random_point() if self._fruitless >= _STUCK else next(self._proposals, None)
         if point is None:
-            self.state = "exhausted"
+            self.state = State.EXHAUSTED
             return None
         self._fruitless += 1
         with suppress(ScheduleError):
@@ -115,9 +111,7 @@ class Campaign:
         identity = self.search.identity
         record = TuningRecord(
             task_name=self.search.task.name,
-            task_key=identity.key,
-            target=self._conditions.target.key,
-            precision=self._conditions.precision,
+            **self._where,
             trace=candidate.trace,
             run_secs=times,
             failure=failure,
@@ -148,8 +142,8 @@ class Campaign:
         search.learn(record)
         search.trials += 1
         search.history.append(search.best.seconds)
-        if self.state == "waiting":
-            self.state = "searching"
+        if self.state == State.WAITING:
+            self.state = State.SEARCHING
         if record.failure is None:
             self._failures_in_a_row = 0
             self.finals.enter(Finalist(record, candidate.program, built), self.is_default(candidate))
@@ -157,7 +151,7 @@ class Campaign:
         search.failures += 1
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
-            self.state = "failed"
+            self.state = State.FAILED
 
     def progress(self) -> TaskProgress:
         search, finals = self.search, self.finals
@@ -172,5 +166,5 @@ class Campaign:
             default_secs,
             best_secs if best_secs < math.inf else None,
             self._work.limit_share(best_secs) if best_secs < math.inf else None,
-            self.state,
+            str(self.state),
         )

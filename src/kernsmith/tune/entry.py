@@ -70,8 +70,8 @@ def tune(
     seed = secrets.randbits(32) if seed is None else int(seed)
     if module_equality not in MODULE_EQUALITIES:
         raise Error(f"unknown module_equality {module_equality!r}: use one of {', '.join(MODULE_EQUALITIES)}")
-    names = None if op_names is None else _listed("op_names", op_names, str)
-    listeners = _listed("callbacks", callbacks or (), Callback)
+    names = None if op_names is None else _list_of("op_names", op_names, str)
+    listeners = _list_of("callbacks", callbacks or (), Callback)
     if not (space is None or callable(space)):
         raise Error(f"space must be a function of a schedule, not {space!r}")
     special_space = special_space or {}
@@ -96,7 +96,7 @@ def tune(
         from kernsmith.tune.ceilings import Ceilings
         from kernsmith.tune.cost_model import MeteredModel
         from kernsmith.tune.loop import Limits, TuningLoop
-        from kernsmith.tune.tasks import named, one_for_each_anchor, searches_for, spaces_of
+        from kernsmith.tune.tasks import one_for_each_anchor, searches_for, spaces_of, with_names
 
         if progress:
             from kernsmith.tune.display import Display
@@ -106,7 +106,7 @@ def tune(
         stack.enter_context(threadpool_limits(1))  # Idle BLAS threads spin, on the cores that are being timed.
         model = aliased_partition(module, target, precision, alias)
         special = spaces_of(model.tasks, special_space)
-        spaces = {task: special.get(task, space or default_space) for task in named(model.tasks, names)}
+        spaces = {task: special.get(task, space or default_space) for task in with_names(model.tasks, names)}
         if module_equality == "anchor-block":
             spaces = one_for_each_anchor(spaces)
         weight_bytes = sum(array.nbytes for array in model.constants.values())
@@ -151,7 +151,7 @@ def _part(argument: str, value: Any, kind: Any, by_name: Mapping[str, Callable[.
     return part
 
 
-def _listed(argument: str, values: Any, kind: type[Part]) -> list[Part]:
+def _list_of(argument: str, values: Any, kind: type[Part]) -> list[Part]:
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     if not all(isinstance(value, kind) for value in listed):
         raise Error(f"{argument} must be a list of {kind.__name__} objects, not {values!r}")

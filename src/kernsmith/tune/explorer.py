@@ -19,7 +19,7 @@ from kernsmith.tune.point import Choice, Point, nearest, point_of
 Space: TypeAlias = Callable[[Schedule], object]
 
 
-def fingerprint(trace: Trace) -> bytes:
+def digest_of_calls(trace: Trace) -> bytes:
     """Equal for traces that make the same calls, whatever decisions led to them."""
     calls = [(step.primitive, step.arguments) for step in trace.steps if isinstance(step, Call)]
     return hashlib.blake2b(repr(calls).encode(), digest_size=12).digest()
@@ -42,7 +42,7 @@ class _Fork:
     options: tuple[Plain, ...] = ()
     branches: dict[int, _Fork] = field(default_factory=dict)
     is_end: bool = False
-    made: bytes | None = None  # At an end, the schedule's fingerprint; None if the space refused the point.
+    made: bytes | None = None  # At an end, the schedule's digest; None if the space refused the point.
     spent: bool = False  # Every end below has been visited.
 
     def open_ranks(self) -> list[int]:
@@ -66,7 +66,7 @@ class Explorer:
         self._task, self._target, self._space = task, target, space
         self._root = _Fork()
         self._latest: _Run | None = None
-        self.visited: set[bytes] = set()  # Fingerprints, of this call's candidates and of stored records.
+        self.visited: set[bytes] = set()  # Digests, of this call's candidates and of stored records.
 
     @property
     def exhausted(self) -> bool:
@@ -84,9 +84,9 @@ class Explorer:
         if isinstance(run.outcome, ScheduleError):
             raise run.outcome
         trace = run.outcome.trace
-        if fingerprint(trace) in self.visited:
+        if digest_of_calls(trace) in self.visited:
             return None
-        self.visited.add(fingerprint(trace))
+        self.visited.add(digest_of_calls(trace))
         return Candidate(point_of(run.choices), trace, run.outcome.program)
 
     def is_new(self, point: Point) -> bool:
@@ -100,7 +100,7 @@ class Explorer:
         return choices if end else self._run(_towards(point)).choices
 
     def made(self, point: Point) -> bytes | None:
-        """The fingerprint of the schedule at a point that has been reached."""
+        """The digest of the schedule at a point that has been reached."""
         end = self._recall(point)[1]
         return end.made if end else None
 
@@ -137,7 +137,7 @@ class Explorer:
         outcome: Schedule | ScheduleError = schedule
         try:
             self._space(schedule)
-            forks[-1].made = fingerprint(schedule.trace)
+            forks[-1].made = digest_of_calls(schedule.trace)
         except ScheduleError as error:
             outcome = error
         forks[-1].is_end = True

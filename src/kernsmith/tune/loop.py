@@ -22,7 +22,7 @@ from kernsmith.tune.errors import DeviceLostError, TrialError
 from kernsmith.tune.explorer import Candidate
 from kernsmith.tune.final_stage import FinalStage
 from kernsmith.tune.fleet import Fleet
-from kernsmith.tune.progress import Callback, Progress
+from kernsmith.tune.progress import UNFINISHED, Callback, Progress, State
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.record import TuningRecord
 from kernsmith.tune.runner import Bench, Job, Times
@@ -97,8 +97,8 @@ class TuningLoop:
         self.fleet.stop()
         self.clock.switch("search")
         for campaign in self.campaigns:
-            if campaign.state in ("waiting", "searching"):
-                campaign.state = "out of budget"
+            if campaign.state in UNFINISHED:
+                campaign.state = State.OUT_OF_BUDGET
         leaders = [(campaign, campaign.finals.leader) for campaign in self.campaigns]
         self.database.update([campaign.described(leader) for campaign, leader in leaders if leader])
         logger.info("%s", self._progress())
@@ -158,7 +158,7 @@ class TuningLoop:
         enough = 2 * max(self.fleet.workshop.width, len(self.fleet.benches))
         if len(self._pending) >= enough or self._spare() <= 0 or not (campaigns := self._open()):
             return False
-        if waiting := [campaign for campaign in campaigns if campaign.state == "waiting"]:
+        if waiting := [campaign for campaign in campaigns if campaign.state == State.WAITING]:
             campaign = max(waiting, key=lambda each: each.search.weight * each.search.task.flops)
         else:
             searches = [campaign.search for campaign in campaigns]
@@ -255,9 +255,9 @@ class TuningLoop:
             if record.seconds == search.best.seconds:
                 search.peak_share = self.ceilings.peak_share(search.task, record, probed)
             self.ceilings.survey(self._trials, self._spare(), probed)
-        if campaign.state == "searching":
+        if campaign.state == State.SEARCHING:
             at_limit = search.trials == self.limits.trials_per_task
-            campaign.state = "trial limit" if at_limit else self.scheduler.reason_to_stop(search) or campaign.state
+            campaign.state = State.TRIAL_LIMIT if at_limit else self.scheduler.reason_to_stop(search) or campaign.state
 
     def _explain(self, campaign: Campaign, record: TuningRecord, is_default: bool) -> None:
         name, failure = campaign.search.task.name, record.failure
@@ -269,7 +269,7 @@ class TuningLoop:
             raise Error(f"cannot tune: {what}. Check that the target's device and compiler work. {self._first_failure}")
         if is_default:
             self._notice(f"the default schedule of {name!r} does not work, so others will be tried. {failure}")
-        elif campaign.state == "failed":
+        elif campaign.state == State.FAILED:
             self._notice(f"gave up on {name!r}, whose trials keep failing. {failure}")
 
     def _spare(self) -> float:

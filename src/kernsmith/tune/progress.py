@@ -4,15 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 
 from kernsmith.tune.records.record import TuningRecord
 
 
+class State(StrEnum):
+    """How a task's search stands. A task scheduler may end one with a reason in words of its own."""
+
+    WAITING = "waiting"  # For its default's time.
+    SEARCHING = "searching"
+    EXHAUSTED = "exhausted"
+    CONVERGED = "converged"
+    AT_HARDWARE_LIMIT = "at hardware limit"
+    TRIAL_LIMIT = "trial limit"
+    OUT_OF_BUDGET = "out of budget"
+    FAILED = "failed"
+
+
+UNFINISHED = State.WAITING, State.SEARCHING
+
+
 @dataclass(frozen=True)
 class TaskProgress:
-    """`trials` and `failures` count this call's. `state` is "waiting", "searching", or why the task's search ended:
-    "exhausted", "converged", "at hardware limit", "trial limit", "out of budget" or "failed". `limit_share` is the
-    least time that the device's arithmetic and memory allow, over the best time."""
+    """`trials` and `failures` count this call's, and `state` is the text of a `State`.
+
+    `limit_share` is the least time that the device's arithmetic and memory allow, over the best time.
+    """
 
     name: str
     weight: int
@@ -42,7 +60,7 @@ class Progress:
     @property
     def seconds_left(self) -> float | None:
         """Until the first limit, at the rate of trials so far; None while that is unknown. Tasks may end sooner."""
-        searching = [task for task in self.tasks if task.state in ("waiting", "searching")]
+        searching = [task for task in self.tasks if task.state in UNFINISHED]
         if not searching:
             return 0.0
         trials = [] if self.max_trials is None else [self.max_trials - self.trials]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kernsmith.ir.graph import Task
 from kernsmith.tune.cost_model import MeteredModel
-from kernsmith.tune.explorer import Explorer, fingerprint
+from kernsmith.tune.explorer import Explorer, digest_of_calls
 from kernsmith.tune.point import DEFAULT, Choice, Point
 from kernsmith.tune.records.identity import Identity
 from kernsmith.tune.records.record import TuningRecord
@@ -93,7 +93,7 @@ class Search:
 
     def learn(self, record: TuningRecord) -> None:
         """Take in a result, stored or new."""
-        made = fingerprint(record.trace)
+        made = digest_of_calls(record.trace)
         self.explorer.visited.add(made)
         self._seconds[made] = record.seconds
         self._model.update(self.identity, record.point, record.seconds)

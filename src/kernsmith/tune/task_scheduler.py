@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from kernsmith.tune.progress import State
 from kernsmith.tune.search import Search
 
 _WINDOW = 12  # The trials over which the recent rate of gain is taken.
@@ -26,10 +27,10 @@ class TaskScheduler(ABC):
         if self.patience is None:
             return None
         if search.trials_since_gain >= max(self.patience, search.trials // 2):
-            return "converged"
+            return State.CONVERGED
         # Well above the peak, either the peak or the count of operations is wrong.
         if search.trials_since_gain >= _WINDOW and 0.97 <= (search.peak_share or 0) <= 1.03:
-            return "at hardware limit"
+            return State.AT_HARDWARE_LIMIT
         return None
 
 

@@ -20,7 +20,7 @@ _WARM_START_RECORDS = 300  # Of each family.
 _STORED_HINTS = 4
 
 
-def named(tasks: Sequence[Task], op_names: Sequence[str] | None) -> list[Task]:
+def with_names(tasks: Sequence[Task], op_names: Sequence[str] | None) -> list[Task]:
     """The tasks whose names contain one of the strings."""
     kept = [task for task in tasks if op_names is None or any(name in task.name for name in op_names)]
     if tasks and not kept:

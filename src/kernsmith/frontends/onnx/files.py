@@ -16,6 +16,7 @@ from onnx import TensorProto
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
+from kernsmith.runtime.files import checked_path
 
 # Integers narrower than a byte: their bits, and the type that holds one once it is unpacked.
 PACKED_TYPES: dict[int, tuple[int, DType]] = {
@@ -56,7 +57,7 @@ class ModelFile:
         if isinstance(source, onnx.ModelProto):
             model = ModelFile(source, None)
         elif isinstance(source, str | os.PathLike):
-            path = Path(source)
+            path = checked_path(source)
             try:
                 model = ModelFile(onnx.ModelProto.FromString(_mapped(path).data), path)
             except DecodeError:

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kernsmith.frontends.arguments import check_mappings
 from kernsmith.frontends.script.constants import printed_constants
 from kernsmith.frontends.script.relax import RelaxFunction
 from kernsmith.frontends.script.signatures import PrimFunc
@@ -29,6 +30,7 @@ def from_script(text: str, dims: Mapping[str, Extent] | None = None, entry: str 
         raise Error(f"from_script takes the script's text, not {type(text).__name__}: read a file with .read_text()")
     if re.fullmatch(r"[^\n()=]+\.\w+", text):
         raise Error(f"from_script takes the script's text, not a file's name: pass Path({text!r}).read_text()")
+    check_mappings(dims=dims)
     sizes = {name: extent_of(size, name) for name, size in (dims or {}).items()}
     return Script(parse(text), sizes).module(entry)
 

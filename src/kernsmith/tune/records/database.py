@@ -13,10 +13,11 @@ from typing import TypeAlias
 
 from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Task
-from kernsmith.runtime.files import cache_folder, written_whole
+from kernsmith.runtime.files import cache_folder, checked_path, written_whole
 from kernsmith.targets import Target
-from kernsmith.tune.records.record import TuningRecord
+from kernsmith.tune.records.record import Owner, TuningRecord
 from kernsmith.tune.records.store import Store
+from kernsmith.tune.settings import check_count
 
 FILE_NAME = "tuning.sqlite"
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -27,7 +28,7 @@ _PLACES = f"""SELECT id, record, beaten, rowid AS age,
     row_number() OVER (PARTITION BY task_key, target, precision ORDER BY {_BEST_FIRST}) AS place FROM records"""
 _UPSERT = """INSERT INTO records VALUES (?,?,?,?,?,?,?,?,?,?) ON CONFLICT (id)
     DO UPDATE SET failed = excluded.failed, seconds = excluded.seconds, record = excluded.record"""
-_OF_TASK = "task_key = ? AND target = ? AND precision = ?"
+_OF_OWNER = "task_key = ? AND target = ? AND precision = ?"
 
 logger = logging.getLogger("kernsmith")
 
@@ -42,7 +43,7 @@ class Database:
     def __init__(self, work_dir: PathLike | None = None) -> None:
         if not isinstance(work_dir, str | os.PathLike | None):
             raise Error(f"a database is a Database or the path of its folder, not {type(work_dir).__name__}")
-        folder = (cache_folder() if work_dir is None else Path(work_dir)).expanduser().absolute()
+        folder = (cache_folder() if work_dir is None else checked_path(work_dir)).expanduser().absolute()
         if os.path.isfile(folder):
             raise Error(f"{folder} is a file: a database is named by its folder, which holds {FILE_NAME}")
         self._store = Store(folder / FILE_NAME)
@@ -70,7 +71,7 @@ class Database:
     def records(self, limit: int | None = None, **where: str | bool) -> list[TuningRecord]:
         """Successes and failures, oldest first; with a limit, only the newest."""
         statement = f"SELECT id, record, beaten FROM records {_condition(where)} ORDER BY rowid DESC LIMIT ?"
-        return _listed(self._read(statement, *where.values(), -1 if limit is None else limit))[::-1]
+        return _all_at_once(self._read(statement, *where.values(), -1 if limit is None else limit))[::-1]
 
     def best_records(self, count: int = 1, **where: str | bool) -> list[TuningRecord]:
         """The `count` best successes for each task, target and precision, best first."""
@@ -94,11 +95,10 @@ class Database:
         """The best records of a task, best first. It is given as a Task, by one of its records, or by name."""
         from kernsmith.graph import task_key
 
-        if top_k < 0:
-            raise Error(f"top_k must not be negative, and is {top_k}")
+        check_count("top_k", top_k)
         where: dict[str, str | bool] = {}
         if isinstance(task, TuningRecord):
-            where = {"task_key": task.task_key, "target": task.target, "precision": task.precision}
+            where = task.owner._asdict()
         elif isinstance(task, Task):
             where = {"task_key": task_key(task)}
         if target is not None:
@@ -119,14 +119,13 @@ class Database:
 
     def settle(self, winner: TuningRecord, finalists: Sequence[TuningRecord]) -> None:
         """Store the finalists' new times, and put the winner before every other record of its task."""
-        task = winner.task_key, winner.target, winner.precision
         with self._store.writing() as connection:
             connection.executemany(_UPSERT, map(_row, finalists))
-            connection.execute(f"UPDATE records SET beaten = id != ? WHERE {_OF_TASK}", (winner.id, *task))
+            connection.execute(f"UPDATE records SET beaten = id != ? WHERE {_OF_OWNER}", (winner.id, *winner.owner))
             connection.execute(
-                f"UPDATE records SET record = json_remove(record, '$.source') WHERE {_OF_TASK} AND beaten"
+                f"UPDATE records SET record = json_remove(record, '$.source') WHERE {_OF_OWNER} AND beaten"
                 """ AND instr(record, '"source":') AND json_valid(record)""",
-                task,
+                winner.owner,
             )
 
     def merge(self, other: Database | PathLike) -> int:
@@ -164,7 +163,7 @@ class Database:
     def import_jsonl(self, path: PathLike) -> int:
         """Add the records of an exported file, all or none. Returns how many were new."""
         try:
-            lines = Path(path).read_bytes().splitlines()
+            lines = checked_path(path).read_bytes().splitlines()
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
 
@@ -210,17 +209,17 @@ class UnionDatabase(Database):
         return list(found.values())
 
     def best_records(self, count: int = 1, **where: str | bool) -> list[TuningRecord]:
-        tasks: dict[tuple[str, str, str], dict[str, TuningRecord]] = {}
+        tasks: dict[Owner, dict[str, TuningRecord]] = {}
         for member in self.members:
             for record in member.best_records(count, **where):
-                tasks.setdefault((record.task_key, record.target, record.precision), {}).setdefault(record.id, record)
+                tasks.setdefault(record.owner, {}).setdefault(record.id, record)
         return [record for found in tasks.values() for record in list(found.values())[:count]]
 
     def _each(self) -> Iterable[TuningRecord]:
         return self.records()
 
 
-def _listed(records: Iterable[TuningRecord]) -> list[TuningRecord]:
+def _all_at_once(records: Iterable[TuningRecord]) -> list[TuningRecord]:
     """Records hold no cycles, and a collector that kept searching them for some would cost more than linear time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -238,9 +237,8 @@ def _condition(where: dict[str, str | bool]) -> str:
 
 
 def _row(record: TuningRecord) -> tuple[object, ...]:
-    selected_by = record.task_key, record.target, record.precision, record.family
     state = record.failure is not None, not record.point, record.beaten, record.seconds
-    return record.id, *selected_by, *state, json.dumps(record.to_json())
+    return record.id, *record.owner, record.family, *state, json.dumps(record.to_json())
 
 
 def _number(text: str) -> float:

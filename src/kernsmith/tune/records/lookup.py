@@ -15,7 +15,7 @@ from kernsmith.targets import Target
 from kernsmith.targets.target import key_fields
 from kernsmith.tune.records.database import Database, PathLike
 from kernsmith.tune.records.identity import Identity
-from kernsmith.tune.records.record import TuningRecord
+from kernsmith.tune.records.record import Owner, TuningRecord
 
 REPLAYS = 8  # How many of a task's best records are tried before giving up on them.
 # A transferred schedule is not measured, so it departs from the default only on good evidence.
@@ -47,11 +47,11 @@ def best_schedules(
         if miss := lookup.near_miss(best()):
             misses.setdefault(miss, []).append(task.name)
     for miss, names in misses.items():
-        logger.warning("no record for %s: the nearest differs in %s", _listed(names), miss)
+        logger.warning("no record for %s: the nearest differs in %s", _quoted(names), miss)
     untuned = [task.name for task, (_, origin) in zip(tasks, found, strict=True) if origin == "default"]
     # The cache holds whatever was ever tuned, so there a model with no record at all is no surprise.
     if untuned and (database is not None or len(untuned) < len(tasks)):
-        logger.warning("%d of %d kernels use default schedules: %s", len(untuned), len(tasks), _listed(untuned))
+        logger.warning("%d of %d kernels use default schedules: %s", len(untuned), len(tasks), _quoted(untuned))
     return found
 
 
@@ -61,7 +61,7 @@ def replayed(task: Task, target: Target, record: TuningRecord) -> Schedule | Non
     try:
         schedule.replay(record.trace)
     except Exception as error:  # A stored trace may pass a primitive anything.
-        logger.warning("skipped a record of %s that no longer replays: %s", _listed([task.name]), error)
+        logger.warning("skipped a record of %s that no longer replays: %s", _quoted([task.name]), error)
         return None
     return schedule
 
@@ -72,7 +72,7 @@ class _Lookup:
         self._identity = Identity.of(task)
 
     def own(self) -> Schedule | None:
-        where = {"task_key": self._identity.key, "target": self._target.key, "precision": self._precision}
+        where = Owner(self._identity.key, self._target.key, self._precision)._asdict()
         schedules = (replayed(self._task, self._target, each) for each in self._database.best_records(REPLAYS, **where))
         return next(filter(None, schedules), None)
 
@@ -114,8 +114,7 @@ class _Lookup:
 
     def _refitted(self, source: TuningRecord) -> Schedule | None:
         """The space's schedule with those of the record's decisions that paid off there and are on offer here."""
-        where = {"task_key": source.task_key, "target": source.target, "precision": source.precision}
-        defaults = self._database.best_records(1, is_default=True, **where)
+        defaults = self._database.best_records(1, is_default=True, **source.owner._asdict())
         paid_off = not defaults or source.seconds <= _LEAST_GAIN * defaults[0].seconds
         moves = {move.name: move for move in source.point if paid_off}
         met: list[str] = []
@@ -149,6 +148,6 @@ def _target_difference(theirs: str, ours: str) -> str:
     )
 
 
-def _listed(names: Sequence[str]) -> str:
+def _quoted(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more

@@ -19,6 +19,14 @@ _LARGEST = 1e30  # Products and quotients of a few such numbers are still finite
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Owner(NamedTuple):
+    """What a record belongs to. Its time is compared only with those of the same owner."""
+
+    task_key: str
+    target: str
+    precision: str
+
+
 class Work(NamedTuple):
     """What a task has to do, and how fast its device could do that. Zero stands for a figure that is not known."""
 
@@ -35,7 +43,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TuningRecord:
-    """One trial: its times, or why it failed. It belongs to one `task_key`, `target` and `precision`."""
+    """One trial: its times, or why it failed."""
 
     task_name: str
     task_key: str
@@ -55,14 +63,13 @@ class TuningRecord:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
+    def owner(self) -> Owner:
+        return Owner(self.task_key, self.target, self.precision)
+
+    @property
     def seconds(self) -> float:
         """The lower quartile of the times, since interference only ever adds to one. Infinite for a failure."""
         return sorted(self.run_secs)[len(self.run_secs) // 4] if self.run_secs else math.inf
-
-    @property
-    def standing(self) -> tuple[bool, float]:
-        """Sorts a task's records best first. Times taken side by side outrank times taken minutes apart."""
-        return self.beaten or self.failure is not None, self.seconds
 
     def to_json(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
