@@ -26,19 +26,30 @@ class Context:
     path: Path = ()
     unrolled: dict[Var, Index] = field(default_factory=dict)
     known: Guard = ALWAYS
+    # What `known` leaves of each guard. Every copy of an unrolled loop asks again, so a kernel's contexts share it.
+    residues: dict[tuple[Guard, Guard], Guard] = field(default_factory=dict)
 
     def inside(self, loop: Loop) -> Context:
-        return Context((*self.path, loop), self.unrolled, self.known)
+        return Context((*self.path, loop), self.unrolled, self.known, self.residues)
+
+    def at(self, var: Var, value: int) -> Context:
+        """In one copy of an unrolled loop."""
+        return Context(self.path, {**self.unrolled, var: Index.of(value)}, self.known, self.residues)
 
     def knowing(self, guard: Guard) -> Context:
-        return self if guard.always else Context(self.path, self.unrolled, self.known & guard)
+        return self if guard.always else Context(self.path, self.unrolled, self.known & guard, self.residues)
 
     def remaining(self, guard: Guard) -> Guard:
         """What must still be tested here."""
-        guard = guard.given(self.known)
-        return (
-            guard if guard.variables.isdisjoint(self.unrolled) else guard.substituted(self.unrolled).given(self.known)
-        )
+        guard = self._residue(guard)
+        return guard if guard.variables.isdisjoint(self.unrolled) else self._residue(guard.substituted(self.unrolled))
+
+    def _residue(self, guard: Guard) -> Guard:
+        if guard.always or self.known.always:
+            return guard
+        if (residue := self.residues.get((guard, self.known))) is None:
+            residue = self.residues[guard, self.known] = guard.given(self.known)
+        return residue
 
 
 class Statements:
@@ -66,9 +77,8 @@ class Statements:
             case Loop(_, _, Binding.SERIAL):
                 return self._serial(tree, context.inside(tree))
             case Loop(var, _, Binding.UNROLLED):
-                path = (*context.path, tree)
-                copies = ({**context.unrolled, var: Index.of(value)} for value in range(greatest(var.extent)))
-                return tuple(s for values in copies for s in self.body(tree, Context(path, values, context.known)))
+                copies = (context.inside(tree).at(var, value) for value in range(greatest(var.extent)))
+                return tuple(statement for copy in copies for statement in self.body(tree, copy))
             case Loop(var, (Leaf() as leaf,), Binding.VECTOR):
                 return self._store(leaf, var, context)
             case Loop(_, _, Binding.VECTOR):
@@ -88,8 +98,7 @@ class Statements:
         if self._tails_apart and loop.peeled and isinstance(var.extent, int):
             before_last = Guard.of([var.extent - 2 - var.index])
             if before_last in _interior_tests(loop, running):
-                counters = {**context.unrolled, var: Index.of(var.extent - 1)}
-                last = self.body(loop, Context(context.path, counters, context.known & outside))
+                last = self.body(loop, context.at(var, var.extent - 1).knowing(outside))
                 running, stops = running.knowing(before_last), (*stops, Index.of(var.extent - 1))
         body = self.body(loop, running)
         return _conditional(outside, (For(var, body, starts, stops), *last) if body else last)
