@@ -6,7 +6,7 @@ import os
 import statistics
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ from kernsmith.runtime.arguments import (
     to_torch,
     writable_view,
 )
+from kernsmith.runtime.cpu import CpuDevice, CpuFrame
 from kernsmith.runtime.device import Device, Frame, Timer
 from kernsmith.runtime.ksx import read_plan, write_plan
 from kernsmith.runtime.memory import Array, Recycler, address_of
 from kernsmith.runtime.placement import ArrayKind, place
 from kernsmith.runtime.plan import Plan
+from kernsmith.runtime.repeats import Repeat
 from kernsmith.runtime.sizing import Shape, Sizing
 from kernsmith.targets.hardware import Cpu, Gpu, Language
 from kernsmith.targets.local_cpu import usable_threads
@@ -51,6 +53,16 @@ class KernelTime(NamedTuple):
 
     name: str
     seconds: float
+
+
+@dataclass(slots=True)
+class _Seat:
+    """What a call has to itself while it runs, and what the last call there has left for the next."""
+
+    frame: Frame
+    recyclers: list[Recycler]
+    sizing: Sizing | None = None
+    repeat: Repeat | None = None
 
 
 class Executable:
@@ -79,19 +91,29 @@ class Executable:
         self._dtypes = [port.dtype for port in self.inputs]
         self._device: Device | None = None
         self._sizings: dict[tuple[Shape, ...], Sizing] = {}
-        self._idle: list[tuple[Frame, list[Recycler]]] = []
+        self._idle: list[_Seat] = []
 
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
         """Run the model. One output is returned bare and several as a tuple, as torch tensors if an argument is one.
 
         `out` is an array for each output to be written to, or None for one that should get new memory.
         """
+        if out is None and not named:
+            try:
+                seat = self._idle.pop()
+            except IndexError:
+                pass
+            else:
+                results = seat.repeat and seat.repeat.results(arguments)
+                self._idle.append(seat)
+                if results:
+                    return results[0] if len(results) == 1 else tuple(results)
         plan = self.plan
         if named or len(arguments) != len(plan.inputs):
             if out is not None and any(port.name == "out" for port in self.inputs[len(arguments) :]):
                 named, out = {**named, "out": out}, None
             arguments = in_order(plan.inputs, arguments, named)
-        # Dense NumPy arrays of the right types need no preparation, and a small model's time is mostly this method's.
+        # Dense NumPy arrays of the right types need no preparation.
         for value, dtype in zip(arguments, self._dtypes):  # noqa: B905
             if type(value) is not np.ndarray or value.dtype is not dtype or not is_dense(value):
                 results = self._call_prepared(arguments, out)
@@ -134,18 +156,21 @@ class Executable:
         shapes = tuple([array.shape for array in inputs])
         sizing = self._sizings.get(shapes) or self._sizing(shapes)
         try:
-            frame, recyclers = idle = self._idle.pop()
+            seat = self._idle.pop()
         except IndexError:
             device = self._loaded()
             frame = device.guarded_frame() if self._guarded else device.frame()
-            recyclers = [Recycler() for _ in sizing.results]
-            idle = frame, recyclers
+            seat = _Seat(frame, [Recycler() for _ in sizing.results])
         results = [
-            direct[output] if direct and output in direct else recyclers[output].array(*form)
+            direct[output] if direct and output in direct else seat.recyclers[output].array(*form)
             for output, form in enumerate(sizing.results)
         ]
-        frame.run(sizing, inputs, results)
-        self._idle.append(idle)
+        seat.frame.run(sizing, inputs, results)
+        if sizing is not seat.sizing:
+            seat.sizing, seat.repeat = sizing, None
+        elif seat.repeat is None and direct is None and type(seat.frame) is CpuFrame:
+            seat.repeat = Repeat(seat.frame, sizing, seat.recyclers)
+        self._idle.append(seat)
         for check in reversed(self.plan.checks):
             if results.pop().any():
                 raise Error(check.message)
@@ -229,8 +254,6 @@ def load(path: str | os.PathLike[str], threads: int | None = None, device: int |
 
 def _open(plan: Plan, threads: int, number: int | None) -> Device:
     if isinstance(plan.hardware, Cpu):
-        from kernsmith.runtime.cpu import CpuDevice
-
         return CpuDevice(plan, plan.hardware, threads)
     if number is None:
         number = likeliest_device(plan.hardware)

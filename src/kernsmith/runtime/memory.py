@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernsmith.runtime import system
+from kernsmith.runtime.records import NumpyArray
 from kernsmith.targets.processors import CACHE_LINE
 
 Array: TypeAlias = NDArray[Any]
 
 POISON = 0xFF  # NaN in every float type, so that an element which was never written shows.
 
-_DATA_FIELD = object.__basicsize__  # In NumPy's C interface, an array's data pointer follows the object's header.
+_DATA_FIELD = NumpyArray.data.offset
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -95,14 +96,18 @@ class Recycler:
     KEPT = 2  # In `y = f(x)` the last result is still alive while the next is computed.
 
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
+        self._kept: list[tuple[Block, Array]] = []  # With an array of the shape that each last had, to make views of.
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-        for block in self._blocks:
-            # The two references are the block's and the argument's.
-            if size <= block.size <= 2 * size and sys.getrefcount(block.owner) == 2:
-                break
+        for block, last in self._kept:
+            # The three references are the block's, its array's and the argument's.
+            if sys.getrefcount(block.owner) == 3:
+                if last.shape == shape:
+                    return last.view()
+                if size <= block.size <= 2 * size:
+                    break
         else:
             block = Block(size)
-            self._blocks = [block, *self._blocks[: self.KEPT - 1]]
-        return block.array(shape, dtype)
+        last = block.array(shape, dtype)
+        self._kept = [(block, last), *(kept for kept in self._kept if kept[0] is not block)][: self.KEPT]
+        return last.view()

@@ -50,14 +50,22 @@ def _llvm_with_libraries() -> Any:
 
 
 @functools.cache
+def native_functions() -> dict[str, int]:
+    """The addresses of the pool's `run`, and of `run_arrays`, which Python calls as a built-in function."""
+    from kernsmith.runtime.pool_code import run
+    from kernsmith.runtime.repeats_code import run_arrays
+    from kernsmith.runtime.words import Code
+
+    code, linker = Code(local_cpu().triple), Linker()
+    names = [code.define(body, exported_as=body.__name__).name for body in (run, run_arrays)]
+    addresses = linker.link(compile_llvm(str(code.module), local_cpu()), names)
+    linker.keep_for_ever()
+    return addresses
+
+
 def native_run() -> Callable[[int], int]:
     """The pool's `run`, which takes the address of a `Call` and releases the interpreter's lock while it works."""
-    from kernsmith.runtime.pool_code import pool_text
-
-    linker = Linker()
-    address = linker.link(compile_llvm(pool_text(local_cpu().triple), local_cpu()), ["run"])["run"]
-    linker.keep_for_ever()
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(address)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(native_functions()["run"])
 
 
 def pool_address(threads: int) -> int:

@@ -22,12 +22,6 @@ YIELDING_PATIENCE = 16  # Times the spinning patience.
 _HALF = 32  # Bits in each end of a share's range.
 
 
-def pool_text(triple: str) -> str:
-    code = Code(triple)
-    code.define(run, exported_as="run")
-    return str(code.module)
-
-
 def _share_of(pool: Word, thread: Word) -> Word:
     return pool + ctypes.sizeof(Pool) + thread * ctypes.sizeof(Share)
 

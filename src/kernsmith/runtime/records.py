@@ -45,3 +45,24 @@ class Pool(ctypes.Structure):
     """Followed in memory by a share for each thread. `started` is the process that has the workers, if any has."""
 
     _fields_ = _apart(("threads", "spin_nanoseconds", "started", "stopping"), ("owned",), ("asleep",), ("unfinished",))
+
+
+class NumpyArray(ctypes.Structure):
+    """The start of `PyArrayObject` in NumPy's C interface. `rank` and `flags` fill only the low halves of their words."""
+
+    _fields_ = (
+        ("_before_type", ctypes.c_char * (object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))),
+        *word_fields("type", "data", "rank", "shape", "strides", "base", "dtype", "flags"),
+    )
+
+
+class Forms(ctypes.Structure):
+    """The arrays that a repeated call expects, from a slot of its row on. Followed in memory by a `Form` for each."""
+
+    _fields_ = word_fields("call", "array_type", "first_slot", "count")
+
+
+class Form(ctypes.Structure):
+    """Followed in memory by the length of each axis."""
+
+    _fields_ = word_fields("dtype", "rank")
