@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from kernsmith.ir.expr import Tensor
-from kernsmith.ir.reference import fold
+from kernsmith.ir.reference import fold_into
 from kernsmith.ir.reference.nodes import shape_of
 from kernsmith.ir.size import greatest
 from kernsmith.ir.stage import Stage
@@ -18,6 +21,10 @@ from kernsmith.targets.local_cpu import usable_threads
 
 # Each thread holds a few temporaries of its weight's size, and more would only wait for memory.
 _MOST_THREADS = 4
+
+# Limits that overlapped in time could be undone in the wrong order.
+_limiting = threading.Lock()
+os.register_at_fork(before=_limiting.acquire, after_in_parent=_limiting.release, after_in_child=_limiting.release)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +43,24 @@ def packed(weights: Sequence[Weight]) -> tuple[Array, ...]:
     def pack(number: int) -> None:
         weight = weights[number]
         arrays = {tensor: array.reshape(shape_of(tensor)) for tensor, array in weight.arrays.items()}
-        (results[number][...],) = fold(weight.stages, arrays, [weight.tensor])
+        fold_into(weight.stages, arrays, weight.tensor, results[number])
 
     # The block costs nothing until it is written, so the largest temporaries come first.
     order = sorted(range(len(weights)), key=lambda number: -greatest(weights[number].tensor.size))
-    with ThreadPoolExecutor(min(usable_threads(), _MOST_THREADS)) as pool:
+    multiplies = any(stage.reducer for weight in weights for stage in weight.stages)
+    limit = _one_blas_thread() if multiplies and len(weights) > 1 else contextlib.nullcontext()
+    with limit, ThreadPoolExecutor(min(usable_threads(), _MOST_THREADS)) as pool:
         list(pool.map(pack, order))
     return tuple(results)
+
+
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """NumPy's own threads would spin on the cores that pack other weights."""
+    from threadpoolctl import threadpool_limits
+
+    with _limiting, threadpool_limits(1, "blas"):
+        yield
 
 
 def as_given(weights: Sequence[Weight]) -> tuple[Array, ...]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
@@ -21,10 +23,12 @@ from kernsmith.runtime.files import written_whole
 from kernsmith.runtime.memory import Array, aligned_arrays, bytes_of
 from kernsmith.runtime.plan import Check, CompiledKernel, Place, Plan, Region, Step, Temporary
 from kernsmith.targets.hardware import Cpu, Gpu, Language
+from kernsmith.targets.local_cpu import usable_threads
 
 VERSION = 1  # Raise it when a stored class or the launch convention changes.
 
 _SIGNATURE = b'{"__metadata__":{"kernsmith":'  # After the eight bytes of the header's length.
+_PIECE_BYTES = 1 << 20  # A piece is summed while it is still in the cache.
 _RECORDS = (
     Plan,
     CompiledKernel,
@@ -50,9 +54,10 @@ def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
 
     blobs: dict[str, Array] = {}
     blobs["plan"] = np.frombuffer(json.dumps(encoded(plan, blobs), separators=(",", ":")).encode(), np.uint8)
+    checksum = _checksum({key: zlib.crc32(blob.data) for key, blob in blobs.items()})
     with written_whole(path) as partial:
         try:
-            save_file(blobs, partial, {"kernsmith": f"{VERSION} {_checksum(blobs)}"})
+            save_file(blobs, partial, {"kernsmith": f"{VERSION} {checksum}"})
         except SafetensorError as error:
             raise OSError(str(error)) from None
 
@@ -71,8 +76,8 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
             if version != str(VERSION):
                 raise Error(f"{name} has format {version}, and this kernsmith reads format {VERSION}: compile it again")
             lengths = {key: stored.get_slice(key).get_shape()[0] for key in stored.offset_keys()}
-        blobs = _read_blobs(name, lengths)
-        if checksum != _checksum(blobs):
+        blobs, sums = _read_blobs(name, lengths)
+        if checksum != _checksum(sums):
             raise ValueError("its checksum is wrong")
         plan = decoded(json.loads(blobs["plan"].tobytes()), blobs)
         if not isinstance(plan, Plan):
@@ -84,21 +89,27 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         raise Error(f"{name} is truncated or damaged ({error}): copy or compile it again") from None
 
 
-def _read_blobs(path: str, lengths: Mapping[str, int]) -> dict[str, Array]:
-    """Reads the bytes that end the file straight to where kernels can use them, so that weights are held only once."""
+def _read_blobs(path: str, lengths: Mapping[str, int]) -> tuple[dict[str, Array], dict[str, int]]:
+    """The blobs that end the file, and their sums. They go straight to where kernels use them, and are held once."""
     blobs = aligned_arrays([((length,), np.dtype(np.uint8)) for length in lengths.values()])
-    with open(path, "rb") as file:
-        file.seek(-sum(lengths.values()), os.SEEK_END)
-        for blob in blobs:
-            file.readinto(blob.data)
-    return dict(zip(lengths, blobs, strict=True))
+    starts = itertools.accumulate(lengths.values(), initial=-sum(lengths.values()))
+
+    def read(blob: Array, start: int) -> int:
+        checksum = 0
+        with open(path, "rb") as file:
+            file.seek(start, os.SEEK_END)
+            for offset in range(0, len(blob), _PIECE_BYTES):
+                file.readinto(piece := blob[offset : offset + _PIECE_BYTES].data)
+                checksum = zlib.crc32(piece, checksum)
+        return checksum
+
+    with ThreadPoolExecutor(usable_threads()) as pool:
+        sums = list(pool.map(read, blobs, starts))
+    return dict(zip(lengths, blobs, strict=True)), dict(zip(lengths, sums, strict=True))
 
 
-def _checksum(blobs: Mapping[str, Array]) -> str:
-    checksum = 0
-    for key in sorted(blobs):
-        checksum = zlib.crc32(blobs[key].data, checksum)
-    return f"{checksum:08x}"
+def _checksum(sums: Mapping[str, int]) -> str:
+    return f"{zlib.crc32(json.dumps(sorted(sums.items())).encode()):08x}"
 
 
 def encoded(value: Any, blobs: dict[str, Array]) -> Any:

@@ -95,6 +95,7 @@ class _Function:
                     self._loop(var, start, stop, inner)
                 case Let(var, index, inner):
                     indices.counters[var] = indices.index(index)
+                    self._buffers.forget()
                     self._statements(inner)
                 case If(guard, inner, otherwise):
                     self._branch(indices.guard(guard), inner, otherwise)

@@ -7,7 +7,7 @@ import numpy as np
 from kernsmith.emit.llvm.indices import Indices, integer
 from kernsmith.emit.llvm.writer import Value, Writer, constant, element_of, suffix
 from kernsmith.ir.dtype import DType
-from kernsmith.ir.expr import Const, Expr, Memory, Number, Read, Tensor, substituted
+from kernsmith.ir.expr import Const, Expr, Memory, Number, Read, Tensor, gathers, substituted
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index
 from kernsmith.ir.size import Extent, greatest, least
@@ -22,12 +22,14 @@ class Buffers:
         self._writer = writer
         self._indices = indices
         self._loaded: dict[Tensor, dict[tuple[Read, int], Value]] = {}
+        self._origins: dict[tuple[Value, Tensor, Index], Value] = {}
         self._views: dict[Tensor, dict[int, Tensor]] = {}
         self._anchors: dict[tuple[Tensor, Guard, Index], Extent] = {}
 
     def forget(self) -> None:
         """Called where control flow joins or splits, past which earlier loads are not reused."""
         self._loaded.clear()
+        self._origins.clear()
 
     def _offset(self, pointer: Value, tensor: Tensor, by: Value) -> Value:
         if by.text == "0":
@@ -40,9 +42,13 @@ class Buffers:
         if (lane := self._indices.lane) is not None and lane in address.variables:
             shared, own = address.separated({lane})
             return self._offset(self.pointer(tensor, shared, base), tensor, self._indices.index(own))
-        for _, term in self._indices.terms(address):
-            pointer = self._offset(pointer, tensor, term)
-        return self._offset(pointer, tensor, self._indices.extent(address.offset))
+        # Unrolled neighbours differ only in their offsets. A gathered digit can change with a store.
+        key = pointer, tensor, Index(address.terms, 0)
+        if key not in self._origins or any(gathers(address)):
+            for _, term in self._indices.terms(address):
+                pointer = self._offset(pointer, tensor, term)
+            self._origins[key] = pointer
+        return self._offset(self._origins[key], tensor, self._indices.extent(address.offset))
 
     def _shape(self, address: Index) -> tuple[int, Extent | None, Index]:
         """The lanes that an address has, the stride between them if it is even, and the first lane's address."""

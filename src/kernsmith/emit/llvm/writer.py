@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,13 +28,15 @@ class Value(NamedTuple):
         return vector_of(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        text, element, lanes, _ = self
+        return f"<{lanes} x {element}> {text}" if lanes else f"{element} {text}"
 
 
 def vector_of(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
+@functools.cache
 def element_of(dtype: DType, in_memory: bool = False) -> str:
     return "i1" if dtype is DType.BOOL and not in_memory else FLOATS.get(dtype) or f"i{dtype.bits}"
 
@@ -103,7 +106,7 @@ class Writer:
 
     def alike(self, *values: Value) -> list[Value]:
         lanes = max([value.lanes for value in values])
-        return [self.widened(value, lanes) for value in values]
+        return [value if value.lanes == lanes else self.widened(value, lanes) for value in values]
 
     def binary(self, instruction: str, a: Value, b: Value) -> Value:
         a, b = self.alike(a, b)

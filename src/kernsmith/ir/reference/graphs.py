@@ -34,6 +34,14 @@ def fold(
     return _Evaluation(nodes, arrays, outputs, sizes).arrays(Precision.DECLARED)
 
 
+def fold_into(nodes: Iterable[Node], arrays: Mapping[Tensor, Array], output: Tensor, memory: Array) -> None:
+    """As `fold`, into a contiguous array of the output's shape and type."""
+    evaluation = _Evaluation(nodes, arrays, [output], {})
+    (held,) = evaluation.run(Precision.DECLARED, {}, {(output,): memory})
+    if not np.may_share_memory(held.array, memory):
+        memory[...] = held.array
+
+
 def sample(
     nodes: Iterable[Node],
     arrays: Mapping[Tensor, Array],
@@ -78,7 +86,9 @@ class _Evaluation:
             if held.array.shape != tensor.shape:
                 raise Error(f"{tensor.name!r} has shape {tensor.shape}, but its array has shape {held.array.shape}")
 
-    def run(self, precision: Precision, grids: Mapping[Node, Grid]) -> list[Held]:
+    def run(
+        self, precision: Precision, grids: Mapping[Node, Grid], memory: Mapping[tuple[Tensor, ...], Array] = {}
+    ) -> list[Held]:
         tensors = dict(self._given)
         uses = Counter([*self.outputs, *(operand for node in self.nodes for operand in node.operands)])
         for node in self.nodes:
@@ -87,7 +97,7 @@ class _Evaluation:
                     kept = tuple(grids[node].values())
                     results = [Held(array, kept) for array in evaluate_stage(node, grids[node], tensors, precision)]
                 else:
-                    results = [Held(array) for array in evaluate_node(node, tensors, precision)]
+                    results = list(map(Held, evaluate_node(node, tensors, precision, memory.get(node.outputs))))
             tensors.update(zip(node.outputs, results, strict=True))
             for operand in node.operands:
                 uses[operand] -= 1

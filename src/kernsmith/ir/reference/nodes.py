@@ -20,11 +20,14 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(map(static, tensor.shape))
 
 
-def evaluate_node(node: Node, tensors: Mapping[Tensor, Held], precision: Precision) -> list[Array]:
+def evaluate_node(
+    node: Node, tensors: Mapping[Tensor, Held], precision: Precision, into: Array | None = None
+) -> list[Array]:
+    """`into` is memory that a stage with one output uses for it."""
     match node:
         case Stage():
             split = split_by_digits(node)
-            results = evaluate_stage(split, whole(split.axes), tensors, precision)
+            results = evaluate_stage(split, whole(split.axes), tensors, precision, into=into)
             return [result.reshape(shape_of(output)) for result, output in zip(results, node.outputs, strict=True)]
         case Scatter():
             return [_scattered(node, tensors, precision)]

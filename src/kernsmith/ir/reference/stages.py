@@ -21,21 +21,31 @@ _OPERAND_POINTS = 1 << 22
 
 
 def evaluate_stage(
-    stage: Stage, grid: Grid, tensors: Mapping[Tensor, Held], precision: Precision, outer: Mapping[Var, range] = {}
+    stage: Stage,
+    grid: Grid,
+    tensors: Mapping[Tensor, Held],
+    precision: Precision,
+    outer: Mapping[Var, range] = {},
+    into: Array | None = None,
 ) -> list[Array]:
-    """The stage's outputs on a grid of its axes. `outer` gives one position for each other variable that it uses."""
+    """The stage's outputs on a grid of its axes. `outer` gives one position for each other variable that it uses.
+
+    A lone output may be written `into` a contiguous array of its size and type.
+    """
     shape = [len(positions) for positions in grid.values()]
-    results = [np.empty(shape, precision.stored(output.dtype)) for output in stage.outputs]
+    dtypes = [precision.stored(output.dtype) for output in stage.outputs]
+    results = [np.empty(shape, dtype) for dtype in dtypes] if into is None else [into.reshape(shape)]
     reducer, kept = stage.reducer, len(grid)
-    if reducer is not None:
-        for result, identity in zip(results, reducer.identities, strict=True):
-            result[...] = Points({}).value(identity)
+    identities = [Points({}).value(identity) for identity in reducer.identities] if reducer else []
     grid = {**grid, **whole(stage.reduce_axes), **outer}
     product = _factors(stage.values[0]) if reducer is not None and reducer.op is Op.ADD else []
     if len(product) > 1:
         cuts = pieces(grid, [stage.axes, *(factor.variables for factor in product)], _OPERAND_POINTS)
     else:
         cuts = pieces(grid, [grid], BOX_POINTS)
+    if len(product) <= 1 or not all(map(len, grid.values())):
+        for result, identity in zip(results, identities, strict=False):
+            result[...] = identity
     for piece in cuts:
         box = Box({axis: grid[axis][cut] for axis, cut in piece.items()}, tensors, precision)
         parts = [sliced(result, list(piece.values())[:kept]) for result in results]
@@ -44,7 +54,9 @@ def evaluate_stage(
             new = [box.read(value, parts[0].dtype) if isinstance(value, Read) else box.value(value)]
             new = [np.broadcast_to(new[0], box.shape).reshape(parts[0].shape)]
         elif len(product) > 1:
-            new = [parts[0] + _contracted(box, product, kept)]
+            is_first = not any(piece[axis].start for axis in stage.reduce_axes)
+            np.add(identities[0] if is_first else parts[0], _contracted(box, product, kept), parts[0], casting="unsafe")
+            continue
         else:
             terms = [np.broadcast_to(box.value(value), box.shape) for value in stage.values]
             new = combined(reducer, parts, _folded(reducer, terms, kept, precision), precision)
