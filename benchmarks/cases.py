@@ -26,6 +26,7 @@ class Case:
     precision: str | None = None  # Each side may narrow a model's products to this type.
     quantised: bool = False
     copies: int = 1  # Of its weights, which calls take in turn. Enough of them keep the cache cold.
+    interface: str = "numpy"  # Through which kernsmith is reached.
 
     @property
     def tolerance(self) -> float:
@@ -42,12 +43,12 @@ class Case:
 
     def torch_function(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
         """The case as a function of its inputs, with `convert` applied to every weight."""
-        if self.kind in ALL_MODELS:
-            module = ALL_MODELS[self.kind].torch_module()
+        operator = None if self.kind in ALL_MODELS else self._operator()
+        module = operator.function if operator else ALL_MODELS[self.kind].torch_module()
+        if isinstance(module, torch.nn.Module):
             for tensor in (*module.parameters(), *module.buffers()):
                 tensor.data = convert(tensor.data)
             return module
-        operator = self._operator()
         weights = [convert(torch.from_numpy(array)) for array in operator.arrays(self.dtype)[1].values()]
         return lambda *inputs: operator.function(*inputs, *weights)
 

@@ -40,7 +40,7 @@ class Layer:
     inputs: list[Shape | Positions]
     weights: list[Shape] = field(default_factory=list)
     positive: bool = False
-    has_layouts = False
+    has_layouts: bool = False  # PyTorch may run it with channels first or last.
 
     def arrays(self, dtype: str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         draw = np.random.default_rng(0)

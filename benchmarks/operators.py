@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
+from benchmarks.architectures import architecture
 from benchmarks.layers import layer
 
 Shape = tuple[int, ...]
@@ -172,5 +173,6 @@ OPERATORS = {
         mean,
         transpose,
         layer,
+        architecture,
     )
 }

@@ -7,77 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
-import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from benchmarks.interfaces import INTERFACES
+from benchmarks.jobs import Job, Prepared, in_turn
 
 UNTUNED = "untuned"  # A side that is kernsmith's own, and so no peer.
 
 
-@dataclass(frozen=True)
-class Job:
-    case: dict[str, Any]
-    folder: str
-    onnx: str
-    dims: dict[str, int]
-    target: str
-    threads: int
-    seconds: float  # Of kernsmith's tuning.
-    trials: int  # Of MetaSchedule's, for each task.
-    tvm_work_dir: str | None = None  # Keeps MetaSchedule's records. A case that has some there is not tuned again.
-
-    @property
-    def on_cuda(self) -> bool:
-        return self.target.split()[0] == "cuda"
-
-    def inputs(self) -> dict[str, np.ndarray]:
-        return dict(np.load(Path(self.folder) / "inputs.npz"))
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """Ways to make the call that a user makes, each giving the first output. The fastest way is the one timed."""
-
-    calls: list[Callable[[], Any]]
-    version: str
-    tuning_seconds: float = 0
-    trials: int = 0
-
-
-def in_turn(functions: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
-    turns = itertools.cycle(functions)
-    return functions[0] if len(functions) == 1 else lambda *inputs: next(turns)(*inputs)
-
-
 def prepare_kernsmith(job: Job) -> Prepared:
-    import kernsmith as ks
-
-    target = ks.Target(job.target, threads=job.threads if job.target.startswith(("cpu", "llvm")) else None)
-    module, precision = ks.from_onnx(job.onnx, dims=job.dims), job.case["precision"]
-    with tempfile.TemporaryDirectory(dir=job.folder) as work_dir:
-        started = time.perf_counter()
-        if job.seconds:
-            ks.tune(module, target, work_dir=work_dir, seconds=job.seconds, precision=precision)
-        tuning_seconds = time.perf_counter() - started
-        database = ks.Database(work_dir)
-        executable = ks.compile(module, target, database=database, precision=precision)
-        executables = [executable]
-        for _ in range(job.case["copies"] - 1):
-            executables.append(ks.Executable(executable.plan))
-        trials = len(database.get_all_tuning_records())
-    given = job.inputs()
-    inputs = [given[port.name] for port in executable.inputs]
-    if job.on_cuda:
-        import torch
-
-        inputs = [torch.from_numpy(array).cuda() for array in inputs]
-    return Prepared([functools.partial(in_turn(executables), *inputs)], str(target), tuning_seconds, trials)
+    return INTERFACES[job.case["interface"]](job)
 
 
 def prepare_onnxruntime(job: Job) -> Prepared:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.cases import Case
 from benchmarks.layers import LAYERS, SCALES
 from benchmarks.models import HALF_MODELS, MODELS
@@ -102,6 +105,27 @@ def layer_cases(seed: int) -> list[Case]:
     ]
 
 
+def architecture_cases(seed: int) -> list[Case]:
+    return [
+        Case(f"small {name}, batch {batch}", "architecture", {"name": name, "batch": batch, "seed": seed})
+        for name in ARCHITECTURES
+        for batch in (1, 32)
+    ]
+
+
+def through(cases: Sequence[Case], interfaces: Sequence[str]) -> list[Case]:
+    """Each case through each interface."""
+    return [replace(case, name=f"{case.name}, {way}", interface=way) for case in cases for way in interfaces]
+
+
+def sampled(cases: Sequence[Case], count: int, seed: int) -> list[Case]:
+    """So many of the cases, in their order, shared evenly among the interfaces."""
+    shuffled = random.Random(seed).sample(cases, len(cases))
+    turns = collections.defaultdict(itertools.count)
+    chosen = {case.name for case in sorted(shuffled, key=lambda case: next(turns[case.interface]))[:count]}
+    return [case for case in cases if case.name in chosen]
+
+
 def _named(name: str, dtype: str) -> str:
     return name if dtype == "float32" else f"{name} {dtype}"
 
@@ -119,10 +143,11 @@ _FIXED: dict[str, Callable[[], list[Case]]] = {
         attention(n, causal, "float16") for causal in (False, True) for n in (128, 512, 1024, 4096)
     ],
 }
-SUITES = (*_FIXED, "random", "layers")
+_DRAWN: dict[str, Callable[[int], list[Case]]] = {"layers": layer_cases, "architectures": architecture_cases}
+SUITES = (*_FIXED, "random", *_DRAWN)
 
 
 def cases_of(suite: str, seed: int, count: int) -> list[Case]:
-    if suite == "layers":
-        return layer_cases(seed)
+    if suite in _DRAWN:
+        return _DRAWN[suite](seed)
     return random_cases(seed, count) if suite == "random" else _FIXED[suite]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Mapping
 
 from benchmarks.harness import Result
 from benchmarks.sides import UNTUNED
@@ -10,6 +11,7 @@ from benchmarks.sides import UNTUNED
 Results = dict[str, dict[str, Result]]  # By case, and then by side.
 
 BEST = "best peer"
+BEST_UNTUNED = "best peer, untuned"
 
 
 def ratios(sides: dict[str, Result]) -> dict[str, float]:
@@ -17,7 +19,11 @@ def ratios(sides: dict[str, Result]) -> dict[str, float]:
     ours = sides["kernsmith"].seconds
     found = {name: each.seconds / ours for name, each in sides.items() if ours and each.seconds and name != "kernsmith"}
     peers = [ratio for name, ratio in found.items() if name != UNTUNED]
-    return found | {BEST: min(peers)} if peers else found
+    if peers:
+        found[BEST] = min(peers)
+        if UNTUNED in found:
+            found[BEST_UNTUNED] = found[BEST] / found[UNTUNED]
+    return found
 
 
 def geometric_means(results: Results) -> dict[str, tuple[float, int]]:
@@ -36,8 +42,13 @@ def cells(case: str, sides: dict[str, Result]) -> list[str]:
         tuning = f" ({result.tuning_seconds:.0f} s, {result.trials} trials)" if result.tuning_seconds >= 0.5 else ""
         return f"{result.seconds * 1e6:,.{2 if result.seconds < 1e-4 else 0}f}{tuning}"
 
-    ratio = ratios(sides).get(BEST)
-    return [case, *map(time, sides.values()), f"{ratio:.2f}x" if ratio else "-"]
+    shown = map(ratios(sides).get, _ratios_shown(sides))
+    return [case, *map(time, sides.values()), *(f"{ratio:.2f}x" if ratio else "-" for ratio in shown)]
+
+
+def _ratios_shown(sides: dict[str, Result]) -> dict[str, str]:
+    """With their headings."""
+    return {BEST: "Against the best"} | ({BEST_UNTUNED: "The same, untuned"} if UNTUNED in sides else {})
 
 
 def markdown(rows: list[list[str]]) -> str:
@@ -50,14 +61,21 @@ def markdown(rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def table(results: Results) -> str:
-    """Markdown, with the worst ratio first."""
-    order = sorted(results, key=lambda case: ratios(results[case]).get(BEST, 0))
-    rows = [["Case", *results[order[0]], "Against the best"], *(cells(case, results[case]) for case in order)]
+def table(results: Results, interfaces: Mapping[str, str] = {}) -> str:
+    """Markdown, with the worst ratio first. `interfaces` has each case's."""
+    first = next(iter(results.values()))
+    shown = _ratios_shown(first)
+    order = sorted(results, key=lambda case: min(ratios(results[case]).get(ratio, 0) for ratio in shown))
+    rows = [["Case", *first, *shown.values()], *(cells(case, results[case]) for case in order)]
     caption = "Microseconds for a call, with the tuning time in brackets. Above 1x, kernsmith is faster."
     lines = [caption, "", markdown(rows), ""]
     for peer, (mean, count) in geometric_means(results).items():
         lines.append(f"Geometric mean against {peer}: {mean:.2f}x, over {count} of {len(results)} cases")
+    ways = dict.fromkeys(interfaces.values())
+    for way in ways if len(ways) > 1 else ():
+        means = geometric_means({case: sides for case, sides in results.items() if interfaces[case] == way})
+        figures = [f"{means[peer][0]:.2f}x against {peer}, over {means[peer][1]}" for peer in shown if peer in means]
+        lines.append(f"Through {way}: {'; '.join(figures) or 'no times'}")
     for case, sides in results.items():
         lines += [f"{name} failed on {case}: {result.error}" for name, result in sides.items() if result.error]
     return "\n".join(lines)

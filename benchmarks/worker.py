@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.sides import SIDES, Job
+from benchmarks.jobs import Job
+from benchmarks.sides import SIDES
 
 CALLS_IN_A_GRAPH = 20
 WARM_UP_SECONDS = 0.03
@@ -69,7 +70,8 @@ def settle() -> None:
             return
 
 
-def prepare(side: str, job: Job) -> tuple[Clock, dict[str, Any]]:
+def prepare(side: str, job: Job) -> tuple[Callable[[float], float], dict[str, Any]]:
+    """What times a round of so many seconds, and the reply."""
     started = time.perf_counter()
     prepared = SIDES[side](job)
     setup_seconds = time.perf_counter() - started - prepared.tuning_seconds
@@ -79,7 +81,7 @@ def prepare(side: str, job: Job) -> tuple[Clock, dict[str, Any]]:
     call, clock = min(ways, key=lambda way: one_round(way[1], 0.1)) if len(ways) > 1 else ways[0]
     answer = call().cpu() if job.on_cuda else call()
     np.save(Path(job.folder) / f"{side}.npy", answer if isinstance(answer, np.ndarray) else answer.numpy())
-    return clock, {
+    return prepared.one_round or functools.partial(one_round, clock), {
         "version": prepared.version,
         "tuning_seconds": prepared.tuning_seconds,
         "trials": prepared.trials,
@@ -91,13 +93,13 @@ def serve(side: str) -> None:
     # Libraries print, so the replies get standard output to themselves.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    clock = None
+    timed = None
     for request in map(json.loads, sys.stdin):
         try:
             if "job" in request:
-                clock, reply = prepare(side, Job(**request["job"]))
+                timed, reply = prepare(side, Job(**request["job"]))
             else:
-                reply = {"seconds": one_round(clock, request["round"])}
+                reply = {"seconds": timed(request["round"])}
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"}
         settle()
