@@ -50,7 +50,7 @@ def bench(
     if source.endswith(".ksx"):
         if target or precision or work_dir or dtype:
             raise Error(f"{source} is already compiled: leave out --target, --precision, --work-dir and --dtype")
-        executable, sizes = ks.load(source, threads=threads, device=device), options.sizes_of(dim)
+        executable, sizes = ks.load(source, threads=threads, device=device), options.parsed_dims(dim)
     else:
         if device is not None:
             raise Error("--device is for a .ksx file: with a SOURCE, write --target 'cuda -device=1'")

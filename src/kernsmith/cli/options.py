@@ -50,7 +50,7 @@ def target_of(spec: str | None, threads: int | None) -> ks.Target:
     return ks.Target("cpu" if spec is None else spec, threads=threads)
 
 
-def sizes_of(texts: Sequence[str] | None) -> dict[str, Extent]:
+def parsed_dims(texts: Sequence[str] | None) -> dict[str, Extent]:
     """`NAME=SIZE`, `NAME=MIN:MAX`, or `NAME=MIN:MAX:TYPICAL,...`."""
     dims: dict[str, Extent] = {}
     for text in texts or ():
@@ -68,4 +68,4 @@ def sizes_of(texts: Sequence[str] | None) -> dict[str, Extent]:
 def module_of(source: str, dims: Sequence[str] | None, dtype: str | None) -> ks.Module:
     from kernsmith.frontends.sources import from_source
 
-    return from_source(source, sizes_of(dims), dtype)
+    return from_source(source, parsed_dims(dims), dtype)

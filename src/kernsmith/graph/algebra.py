@@ -31,7 +31,7 @@ from kernsmith.ir.stage import Stage
 _LARGEST_INDEX = 2**40
 
 
-def reduced(node: Expr) -> Expr:
+def simplest(node: Expr) -> Expr:
     """The simplest form of a node whose arguments are in theirs."""
     if not isinstance(node, Apply):
         return node
@@ -54,7 +54,7 @@ def reduced(node: Expr) -> Expr:
             return then
         case Op.SELECT, (Holds() as inside, Apply(Op.CAST, (x,)), Const(0)):
             # Padding belongs to the read, where schedules look for it.
-            return cast(reduced(select(inside, x, Const(0, x.dtype))), node.dtype)
+            return cast(simplest(select(inside, x, Const(0, x.dtype))), node.dtype)
         case Op.CAST, (x,) if x.dtype is node.dtype:
             return x
         case Op.CAST, (Apply(Op.CAST, (x,), wide),) if wide.holds(x.dtype):

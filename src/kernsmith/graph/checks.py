@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from kernsmith.graph.access import points
-from kernsmith.graph.rewriting import expressions, scopes
+from kernsmith.graph.access import is_map, points
+from kernsmith.graph.rewriting import expressions, producers, scopes, without_dead_code
 from kernsmith.ir.dtype import DType
+from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import (
     Apply,
     Const,
@@ -25,6 +27,7 @@ from kernsmith.ir.expr import (
     select,
     walk,
 )
+from kernsmith.ir.graph import Graph
 from kernsmith.ir.index import Index
 from kernsmith.ir.stage import Node, Reducer, Scatter, Stage
 from kernsmith.runtime.plan import Check
@@ -32,7 +35,37 @@ from kernsmith.runtime.plan import Check
 _FALSE: Expr = Const(False, DType.BOOL)
 
 
-def range_checks(node: Node) -> Iterator[tuple[Stage, Check]]:
+def with_checks(graph: Graph, keeps_outputs: bool) -> tuple[Graph, list[Check]]:
+    """The graph with a further output for each range check."""
+    nodes: list[Node] = []
+    checks: list[Check] = []
+    for node in graph.nodes:
+        for stage, check in _range_checks(node):
+            nodes.append(stage)
+            checks.append(check)
+        nodes.append(node)
+    outputs = graph.outputs * keeps_outputs + tuple(check.flag for check in checks)
+    return without_dead_code(replace(graph, nodes=tuple(nodes), outputs=outputs)), checks
+
+
+def without_settled_checks(graph: Graph, checks: Sequence[Check]) -> tuple[Graph, list[Check]]:
+    """Drop the checks that folding decided or found to repeat another. One that must fail does so now."""
+    makers = producers(graph.nodes)
+    kept: list[Check] = []
+    for check in checks:
+        match maker.values[0] if is_map(maker := makers[check.flag]) else None:
+            case Const(count):
+                if count:
+                    raise Error(check.message)
+            case Read(tensor) if any(tensor is other.flag for other in kept):
+                pass
+            case _:
+                kept.append(check)
+    outputs = (*graph.outputs[: len(graph.outputs) - len(checks)], *(check.flag for check in kept))
+    return without_dead_code(replace(graph, outputs=outputs)), kept
+
+
+def _range_checks(node: Node) -> Iterator[tuple[Stage, Check]]:
     """For each checked index of a node, a stage whose result is not zero if the index is ever out of range."""
     for part, axes in scopes(node):
         values = expressions(part)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kernsmith.graph.access import is_map, points
 from kernsmith.graph.canonical import canonical, task_key, task_sizes, with_factors_apart, with_operands_sorted
 from kernsmith.graph.channel_groups import with_groups_in_rows, with_groups_unfolded
-from kernsmith.graph.checks import range_checks
+from kernsmith.graph.checks import with_checks, without_settled_checks
 from kernsmith.graph.fusion import groups
 from kernsmith.graph.inlining import with_maps_inlined
 from kernsmith.graph.integers import with_integer_products
@@ -27,7 +27,7 @@ from kernsmith.graph.scales import with_factors_hoisted, with_scales_folded
 from kernsmith.graph.siblings import with_siblings_joined
 from kernsmith.graph.simplify import simplified
 from kernsmith.ir.errors import Error
-from kernsmith.ir.expr import Const, Read, Tensor
+from kernsmith.ir.expr import Read, Tensor
 from kernsmith.ir.graph import Graph, Task
 from kernsmith.ir.index import flattened
 from kernsmith.ir.size import greatest, least
@@ -113,13 +113,13 @@ def _partition(
     graph: Graph, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...], target: Target, precision: str | None
 ) -> Partition:
     """The calls that read `inputs` and write `outputs`. With no outputs, only the range checks are left."""
-    graph, checks = _with_checks(without_dead_code(graph), bool(outputs))
+    graph, checks = with_checks(without_dead_code(graph), bool(outputs))
     given = dict(zip(graph.inputs, inputs, strict=True))
     graph = with_integer_products(simplified(graph), target.hardware)
     for step in PASSES:
         graph = step(graph)
     graph = with_precision(graph, precision, target.hardware)
-    graph, checks = _without_settled_checks(graph, checks)
+    graph, checks = without_settled_checks(graph, checks)
     graph = with_groups_in_rows(with_layouts(with_groups_unfolded(_with_own_outputs(graph))))
     buffers = given | dict(zip(graph.outputs, (*outputs, *(check.flag for check in checks)), strict=True))
 
@@ -193,36 +193,6 @@ def _name_of(group: Sequence[Node]) -> str:
     names = list(dict.fromkeys(node.outputs[0].name for node in group))
     parts = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
     return parts[0] if len(parts) == 1 else "_".join(["fused", *parts])
-
-
-def _with_checks(graph: Graph, keeps_outputs: bool) -> tuple[Graph, list[Check]]:
-    """The graph with a further output for each range check."""
-    nodes: list[Node] = []
-    checks: list[Check] = []
-    for node in graph.nodes:
-        for stage, check in range_checks(node):
-            nodes.append(stage)
-            checks.append(check)
-        nodes.append(node)
-    outputs = graph.outputs * keeps_outputs + tuple(check.flag for check in checks)
-    return without_dead_code(replace(graph, nodes=tuple(nodes), outputs=outputs)), checks
-
-
-def _without_settled_checks(graph: Graph, checks: Sequence[Check]) -> tuple[Graph, list[Check]]:
-    """Drop the checks that folding decided or found to repeat another. One that must fail does so now."""
-    makers = producers(graph.nodes)
-    kept: list[Check] = []
-    for check in checks:
-        match maker.values[0] if is_map(maker := makers[check.flag]) else None:
-            case Const(count):
-                if count:
-                    raise Error(check.message)
-            case Read(tensor) if any(tensor is other.flag for other in kept):
-                pass
-            case _:
-                kept.append(check)
-    outputs = (*graph.outputs[: len(graph.outputs) - len(checks)], *(check.flag for check in kept))
-    return without_dead_code(replace(graph, outputs=outputs)), kept
 
 
 def _with_own_outputs(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernsmith.graph.access import is_contraction, is_gather, is_small, long_axes, parts, points
-from kernsmith.graph.algebra import reduced
+from kernsmith.graph.algebra import simplest
 from kernsmith.graph.rewriting import copying, defining, rebound, rewritten, sizes_of, without_dead_code
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import (
@@ -111,7 +111,7 @@ class _Simplifier:
 
     def _rule(self, node: Expr) -> Expr:
         if not isinstance(node, Read):
-            return reduced(node)
+            return simplest(node)
         if greatest(node.tensor.size) == 0:
             return Const(node.fill, node.dtype)
         if (stage := self._inlined.get(node.tensor)) is not None:

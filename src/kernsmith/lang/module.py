@@ -13,6 +13,7 @@ from kernsmith.ir import expr as ir
 from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Graph
 from kernsmith.ir.index import Var
+from kernsmith.ir.names import NameSupply
 from kernsmith.ir.printer import Printer
 from kernsmith.ir.size import Dim, dims_of
 from kernsmith.ir.stage import Node
@@ -20,27 +21,12 @@ from kernsmith.lang.instance import instantiate
 from kernsmith.lang.tensor import Tensor
 
 
-class _Names:
-    """Hands out each name once, numbering the repeats."""
-
-    def __init__(self) -> None:
-        self._repeats: dict[str, int] = {}
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._repeats:
-            self._repeats[wanted] += 1
-            name = f"{wanted}_{self._repeats[wanted]}"
-        self._repeats[name] = 0
-        return name
-
-
 class _DistinctPrinter(Printer):
     """Tells apart the tensors that share a name."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._supply = _Names()
+        self._supply = NameSupply()
         self._given: dict[ir.Tensor, str] = {}
 
     def name(self, thing: ir.Tensor | Var) -> str:
@@ -64,7 +50,7 @@ class Module(Graph):
     def __post_init__(self) -> None:
         for field, tensors in (("input_names", self.inputs), ("output_names", self.outputs)):
             if not getattr(self, field):
-                supply = _Names()
+                supply = NameSupply()
                 object.__setattr__(self, field, tuple(supply.fresh(tensor.name) for tensor in tensors))
 
     def __call__(self, *args: Tensor, **named: Tensor) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.expr import Memory, Tensor
 from kernsmith.ir.index import Var
+from kernsmith.ir.names import NameSupply
 from kernsmith.ir.program import Leaf, Loop, Path, Program, Tree, leaves
 
 
@@ -72,18 +73,11 @@ def _spliced(body: tuple[Tree, ...], old: Tree, new: Sequence[Tree]) -> tuple[Tr
     return (*body[:position], *new, *body[position + 1 :])
 
 
-class Names:
+class Names(NameSupply):
     """Hands out names that no loop, stage or tensor of a program has."""
 
     def __init__(self, program: Program | None = None) -> None:
-        self._taken = {*program.places, *(t.name for t in written_in(*program.body))} if program else set()
-
-    def fresh(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            name, count = f"{wanted}_{count}", count + 1
-        self._taken.add(name)
-        return name
+        super().__init__([*program.places, *(t.name for t in written_in(*program.body))] if program else ())
 
     def copies(self, stage: str, variables: Sequence[Var]) -> dict[Var, Var]:
         """Loop counters for a new stage, named after the given ones."""
