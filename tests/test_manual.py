@@ -47,7 +47,11 @@ def test_every_command_and_option_is_in_the_reference():
     assert missing == []
 
 
-def test_every_link_between_pages_leads_to_one():
+def test_every_link_leads_to_a_page_and_a_heading():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\(([\w/.]+\.md)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for name, anchor in re.findall(r"\]\(([\w/.]+\.md|(?=#))#?([\w-]*)\)", page.read_text()):
+            linked = page.parent / name if name else page
+            assert linked.exists(), f"{page.name} links to {name}"
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in ("", *anchors), f"{page.name} links to {name}#{anchor}"
