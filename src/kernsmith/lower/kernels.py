@@ -46,7 +46,7 @@ def lower(program: Program, hardware: Hardware) -> Lowered:
 
 
 def _gpu_kernel(tree: Tree, gpu: Gpu, constants: frozenset[Tensor]) -> Kernel:
-    grid = _grid(tree, (Binding.BLOCK,))
+    grid = _grid(tree, Binding.BLOCK)
     kernel = block_kernel(leaves(tree)[-1].name, grid[-1].body if grid else (tree,), grid, gpu, constants)
     body = _counted(grid, kernel.item.index // kernel.cluster, kernel.body) if kernel.item.extent != 0 else ()
     return replace(kernel, body=body, sizes=_sizes(tree, list(lifetimes([tree]))))
@@ -60,7 +60,7 @@ def _counted(grid: Path, item: Index, body: tuple[Statement, ...]) -> tuple[Stat
 
 
 def _cpu_kernel(tree: Tree) -> Kernel:
-    grid = _grid(tree, (Binding.PARALLEL,))
+    grid = _grid(tree, Binding.PARALLEL)
     item = Var("item", product(loop.var.extent for loop in grid))
     statements = Statements(Arithmetic(POLYNOMIALS), tails_apart=True)
     body: tuple[Statement, ...] = ()
@@ -80,10 +80,10 @@ def _cpu_kernel(tree: Tree) -> Kernel:
     return Kernel(parameters, _sizes(tree, list(lives)), item, body, registers, shared, shared_bytes)
 
 
-def _grid(tree: Tree, bindings: Sequence[Binding]) -> Path:
+def _grid(tree: Tree, binding: Binding) -> Path:
     """The directly nested loops at the top whose iterations are separate work items."""
     grid: list[Loop] = []
-    while isinstance(tree, Loop) and tree.binding in bindings:
+    while isinstance(tree, Loop) and tree.binding is binding:
         grid.append(tree)
         if len(tree.body) > 1:
             break

@@ -104,7 +104,7 @@ class QueuedTimer:
         self._frame, self._device, self._sizing = frame, frame.device, sizing
         with self._device.driver_errors():
             frame.upload(sizing, [*inputs, *(poisoned(*form) for form in sizing.results)])
-            first, constants = len(inputs) + len(sizing.results), self._device.plan.constants
+            first, constants = self._device.plan.first_constant, self._device.plan.constants
             self._rows = [list(frame.buffers) for _ in range(copies)]
             for row in self._rows[1:]:
                 row[first : first + len(constants)] = map(self._device.uploaded, constants)

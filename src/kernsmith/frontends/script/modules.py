@@ -12,8 +12,9 @@ from kernsmith.frontends.arguments import check_mappings
 from kernsmith.frontends.script.constants import printed_constants
 from kernsmith.frontends.script.relax import RelaxFunction
 from kernsmith.frontends.script.signatures import PrimFunc
-from kernsmith.frontends.script.source import ScriptError, at, called, is_declaration, parse, unsupported
+from kernsmith.frontends.script.source import ScriptError, at, parse, unsupported
 from kernsmith.frontends.script.statements import Run
+from kernsmith.frontends.script.syntax import called, is_declaration
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent
 from kernsmith.lang import Module

@@ -19,8 +19,9 @@ from kernsmith.frontends.script.buffers import (
     with_init_found,
 )
 from kernsmith.frontends.script.order import Access, check_order, uneven_loops
-from kernsmith.frontends.script.source import argument, at, called, items, names_in, required, unsupported
+from kernsmith.frontends.script.source import at, unsupported
 from kernsmith.frontends.script.statements import ALLOCATIONS, Run, is_hint, runs
+from kernsmith.frontends.script.syntax import argument, called, items, names_in, required
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Expr, Operand, filled, holds, select, substituted

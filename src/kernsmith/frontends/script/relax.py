@@ -12,7 +12,8 @@ from kernsmith.frontends.script.relax_layers import LAYERS
 from kernsmith.frontends.script.relax_operators import OPERATORS
 from kernsmith.frontends.script.scalars import Scalars, call, within
 from kernsmith.frontends.script.signatures import PrimFunc, check_type, sizes_named
-from kernsmith.frontends.script.source import argument, at, called, is_declaration, items, required, unsupported
+from kernsmith.frontends.script.source import at, unsupported
+from kernsmith.frontends.script.syntax import argument, called, is_declaration, items, required
 from kernsmith.ir.errors import Error
 from kernsmith.lang import Module, Tensor, Value
 from kernsmith.lang.tensor import extent_of

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from kernsmith import lang
-from kernsmith.frontends.script.source import at, called, items, names_in, parse, unsupported
+from kernsmith.frontends.script.source import at, parse, unsupported
+from kernsmith.frontends.script.syntax import called, items, names_in
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent, Size, greatest, least

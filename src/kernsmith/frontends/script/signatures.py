@@ -11,7 +11,8 @@ from kernsmith import lang
 from kernsmith.frontends.script.buffers import Buffer
 from kernsmith.frontends.script.prim_func import Body
 from kernsmith.frontends.script.scalars import Scalars
-from kernsmith.frontends.script.source import argument, at, called, required, unsupported
+from kernsmith.frontends.script.source import at, unsupported
+from kernsmith.frontends.script.syntax import argument, called, required
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent

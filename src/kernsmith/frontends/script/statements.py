@@ -10,7 +10,8 @@ from typing import Any
 from kernsmith import lang
 from kernsmith.frontends.script.buffers import Buffer
 from kernsmith.frontends.script.scalars import Scalars
-from kernsmith.frontends.script.source import at, called, is_declaration, items, unsupported
+from kernsmith.frontends.script.source import at, unsupported
+from kernsmith.frontends.script.syntax import called, is_declaration, items
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Operand
