@@ -12,14 +12,14 @@ import numpy as np
 from kernsmith.ir.errors import Error
 from kernsmith.runtime import system
 from kernsmith.runtime.guards import fenced, initial_contents, written_slots
-from kernsmith.runtime.memory import Array, Block, address_of, aligned, aligned_copies, bytes_of, poisoned, round_up
+from kernsmith.runtime.memory import Array, Block, address_of, aligned, aligned_copies, bytes_of, poisoned
 from kernsmith.runtime.plan import Plan
 from kernsmith.runtime.pool import Linker, native_run, pool_address
 from kernsmith.runtime.records import Call, Step
 from kernsmith.runtime.sizing import Sizing
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.local_cpu import local_cpu
-from kernsmith.targets.processors import CACHE_LINE, architecture_of
+from kernsmith.targets.processors import architecture_of
 
 
 class CpuDevice:
@@ -28,7 +28,7 @@ class CpuDevice:
         self.plan = replace(plan, constants=tuple(aligned(plan.constants)))
         self.memory_bytes = system.physical_bytes()
         self.threads = threads
-        self.scratch_bytes = round_up(max((step.launch.shared_bytes for step in plan.steps), default=0), CACHE_LINE)
+        self.scratch_bytes = plan.scratch_bytes
         self.slots = np.array([plan.slot(place) for step in plan.steps for place in step.places], np.int64)
 
         self._linker = Linker()
@@ -71,10 +71,9 @@ class CpuFrame:
         plan = device.plan
         self.device = device
         self._constants = constants
-        self._first_constant = len(plan.inputs) + len(plan.results)
-        self._first_temporary = self._first_constant + len(plan.constants)
+        self._first_temporary = plan.first_temporary
         self.rows = np.zeros((len(constants), self._first_temporary + len(plan.temporaries)), np.int64)
-        self.rows[:, self._first_constant : self._first_temporary] = [list(map(address_of, c)) for c in constants]
+        self.rows[:, plan.first_constant : self._first_temporary] = [list(map(address_of, c)) for c in constants]
         self._first_row = self.rows[0].data
         self._buffers = np.zeros_like(device.slots)
         self._arena = Block(0)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from kernsmith.ir.errors import Error
+from kernsmith.ir.size import round_up
 from kernsmith.runtime.cuda_context import DeviceMemory, PinnedMemory, primary_context
 from kernsmith.runtime.cuda_launch import BoundStep, Graph, LaunchList
 from kernsmith.runtime.guards import MARGIN, MarginFrame
-from kernsmith.runtime.memory import Array, address_of, bytes_of, packed, poisoned, round_up
+from kernsmith.runtime.memory import Array, address_of, bytes_of, packed, poisoned
 from kernsmith.runtime.plan import CompiledKernel, Plan
 from kernsmith.runtime.sizing import Sizing
 from kernsmith.targets.hardware import Gpu

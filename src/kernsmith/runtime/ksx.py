@@ -19,7 +19,7 @@ from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
 from kernsmith.ir.expr import Memory, Tensor
 from kernsmith.ir.size import Dim, Quotient, Size
-from kernsmith.runtime.files import written_whole
+from kernsmith.runtime.files import checked_path, written_whole
 from kernsmith.runtime.memory import Array, aligned_arrays, bytes_of
 from kernsmith.runtime.plan import Check, CompiledKernel, Place, Plan, Region, Step, Temporary
 from kernsmith.targets.hardware import Cpu, Gpu, Language
@@ -65,7 +65,7 @@ def write_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
 def read_plan(path: str | os.PathLike[str]) -> Plan:
     from safetensors import SafetensorError, safe_open
 
-    name = os.fspath(path)
+    name = str(checked_path(path))
     try:
         with open(path, "rb") as file:
             start = file.read(8 + len(_SIGNATURE))

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kernsmith.ir.size import round_up
 from kernsmith.runtime import system
 from kernsmith.runtime.records import NumpyArray
 from kernsmith.targets.processors import CACHE_LINE
@@ -26,10 +27,6 @@ _pointer_at = ctypes.c_size_t.from_address
 def address_of(array: Array) -> int:
     """`array.ctypes.data`, which costs as much as a small kernel, read directly."""
     return _pointer_at(id(array) + _DATA_FIELD).value
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def packed(sizes: Sequence[int], alignment: int) -> tuple[list[int], int]:
