@@ -12,6 +12,10 @@ from kernsmith.ir.expr import Apply, Const, Expr, Op, apply
 from kernsmith.targets.hardware import Gpu
 
 WARP = 32  # The threads that issue an instruction together.
+WORD = 4  # The bytes of a register.
+VECTOR_BYTES = 16  # The widest access, and the unit that swizzles, descriptors and boxes count in.
+MAX_BOX = 256  # Elements that a bulk copy may span along an axis, those that it steps over included.
+MAX_BOX_AXES = 5
 TF32_BITS = 0xFFFFE000  # The bits of a float32 that tensor cores read.
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from kernsmith.emit.c.dialects import Dialect
-from kernsmith.emit.c.memory import CHUNK, WORD, Buffers, is_packed
+from kernsmith.emit.c.memory import Buffers, is_packed
 from kernsmith.emit.c.stores import Values
 from kernsmith.emit.c.writer import Writer
 from kernsmith.ir.dtype import DType
@@ -13,7 +13,7 @@ from kernsmith.ir.expr import Const, Expr, IndexValue, Memory, Read, Tensor
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.kernel import Assign, Barrier, For, If, Instruction, Kernel, Let, Role, Shuffle, Statement, Store
 from kernsmith.ir.size import Size, greatest
-from kernsmith.targets.atoms import WARP
+from kernsmith.targets.atoms import VECTOR_BYTES, WARP, WORD
 
 CONSTRAINTS = {Role.READ: "", Role.WRITTEN: "=", Role.UPDATED: "+"}
 
@@ -81,10 +81,10 @@ class Function:
     def _declare_memory(self) -> None:
         kernel, writer = self._kernel, self._writer
         if kernel.shared:
-            writer.line(self._dialect.shared.format(chunks=max(-(-kernel.shared_bytes // CHUNK), 1)))
+            writer.line(self._dialect.shared.format(chunks=max(-(-kernel.shared_bytes // VECTOR_BYTES), 1)))
         for tensor, offset in kernel.shared:
             pointer = self._pointer(tensor)
-            writer.line(f"{pointer} const {self._name(tensor, 's')} = ({pointer})(shared + {offset // CHUNK});")
+            writer.line(f"{pointer} const {self._name(tensor, 's')} = ({pointer})(shared + {offset // VECTOR_BYTES});")
 
     def _declare_registers(self, tensor: Tensor) -> None:
         dialect, name, count = self._dialect, self._name(tensor, "r"), max(greatest(tensor.size), 1)

@@ -15,9 +15,8 @@ from kernsmith.ir.expr import Memory, Read, Tensor
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.size import greatest, product
+from kernsmith.targets.atoms import VECTOR_BYTES, WORD
 
-WORD = 4
-CHUNK = 16  # The widest access, and the unit that a swizzle moves.
 BANKS = 128  # The bytes of one row of shared memory's banks.
 
 
@@ -31,7 +30,7 @@ def words_type(count: int) -> str:
 
 def run_length(tensor: Tensor, address: Index, lane: Var) -> int:
     """How many lanes one access to words serves; zero where elements must be taken one by one."""
-    sizes = (CHUNK, CHUNK // 2, WORD) if tensor.memory is not Memory.REGISTER else (WORD,)
+    sizes = (VECTOR_BYTES, VECTOR_BYTES // 2, WORD) if tensor.memory is not Memory.REGISTER else (WORD,)
     runs = (size // tensor.dtype.bytes for size in sizes if tensor.dtype.bytes <= WORD)
     return next((n for n in runs if n > 1 and greatest(lane.extent) % n == 0 and address.is_aligned_run(lane, n)), 0)
 
@@ -58,7 +57,7 @@ class Buffers:
         """Within a row of a swizzle, a chunk's number is xor-ed with the number of its row of banks."""
         if not tensor.swizzle:
             return self._indices.index(address)
-        chunk, row = CHUNK // tensor.dtype.bytes, tensor.swizzle // tensor.dtype.bytes
+        chunk, row = VECTOR_BYTES // tensor.dtype.bytes, tensor.swizzle // tensor.dtype.bytes
         turn = address // (BANKS // tensor.dtype.bytes) % (row // chunk) * chunk
         if turn == ZERO or tensor.memory not in (Memory.SHARED, Memory.CLUSTER):
             return self._indices.index(address)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernsmith.emit.c.indices import Indices
-from kernsmith.emit.c.memory import WORD, Buffers, run_length
+from kernsmith.emit.c.memory import Buffers, run_length
 from kernsmith.emit.c.operations import constant, operation
 from kernsmith.emit.c.writer import Writer
 from kernsmith.ir.dtype import DType
@@ -15,6 +15,7 @@ from kernsmith.ir.expr import Apply, Const, Expr, Holds, IndexValue, Op, Read, T
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.kernel import Store
 from kernsmith.ir.size import greatest
+from kernsmith.targets.atoms import WORD
 
 MAX_INLINE = 120  # Characters, beyond which a value gets a name: compilers limit the depth of brackets.
 

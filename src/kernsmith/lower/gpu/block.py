@@ -26,11 +26,10 @@ from kernsmith.lower.gpu.workers import distributed, privatised, width
 from kernsmith.lower.reductions import explicit
 from kernsmith.lower.statements import Context
 from kernsmith.lower.storage import lifetimes, shared_offsets
-from kernsmith.targets.atoms import ATOMS, Product
+from kernsmith.targets.atoms import ATOMS, VECTOR_BYTES, Product
 from kernsmith.targets.hardware import Gpu
 
 MAX_REGISTER_BYTES = 4096  # Of one thread. What does not fit the registers goes to slow memory of its own.
-VECTOR_BYTES = 16
 ATOM_ALIGNMENT = 1024  # The pattern of the widest swizzle repeats after this many bytes.
 
 
@@ -50,7 +49,7 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constan
     # The producer runs ahead, and a barrier's memory may be put to no other use.
     end = max((life.stop for life in lives.values()), default=0)
     for tensor in roles.rings if roles.producer else ():
-        lives[tensor] = range(lives[tensor].stop if tensor.dtype is not DType.UINT64 else end)
+        lives[tensor] = range(lives[tensor].stop if tensor not in roles.barriers else end)
     for view, part in views.items():
         spans = [lives[tensor] for tensor in (view, part) if tensor in lives]
         lives[part] = range(min((span.start for span in spans), default=0), end)
@@ -81,7 +80,7 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constan
             *(entry if roles.warp.extent == 1 else (If(Guard.of([-own]), entry),)),
             If(
                 Guard.of([-1 - own]),
-                (Let(team.thread, thread.index, statements(_among_consumers(consumers, threads))),),
+                (Let(team.thread, thread.index, statements(_among_consumers(consumers, threads, roles.barriers))),),
                 (producing,),
             ),
         )
@@ -153,14 +152,14 @@ def _fenced(trees: Sequence[Tree], roles: Roles) -> Sequence[Tree]:
     return fenced(trees)
 
 
-def _among_consumers(trees: Sequence[Tree], threads: int) -> Sequence[Tree]:
+def _among_consumers(trees: Sequence[Tree], threads: int, signals: set[Tensor]) -> Sequence[Tree]:
     """The trees with barriers that leave out the producer's warp. A cluster's barrier waits for that to end."""
     clustered = False
     for leaf, path in descend(trees):
         if isinstance(leaf, Leaf):
             repeated = any(loop.var.extent != 1 and loop.binding is Binding.SERIAL for loop in path)
             clustered |= (scope := _barrier_scope(leaf)) is Memory.CLUSTER
-            if (scope is Memory.CLUSTER and repeated) or (clustered and leaf.name == "ring"):
+            if (scope is Memory.CLUSTER and repeated) or (clustered and not signals.isdisjoint(leaf.targets)):
                 raise ScheduleError("with specialised warps, a cluster can share results only after the last copy")
     named = ordering(f"bar.sync 1, {threads};")
     return [

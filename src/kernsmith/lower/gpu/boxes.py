@@ -14,12 +14,9 @@ from kernsmith.ir.kernel import Role
 from kernsmith.ir.program import Binding, Leaf, Loop, Path
 from kernsmith.ir.size import Extent, at_most, divide, greatest, product
 from kernsmith.lower.gpu.effects import Issue, instruction
-from kernsmith.targets.atoms import Copy
+from kernsmith.targets.atoms import MAX_BOX, MAX_BOX_AXES, VECTOR_BYTES, Copy
 
-MAX_RANK = 5
-MAX_BOX = 256
 MAX_STEP = 8
-ALIGNMENT = 16  # Of a tensor's rows, and of a box's.
 PLACE_ALIGNMENT = 128  # Of a box in shared memory.
 BARRIER = 2  # The place among a copy's operands of the barrier that it completes on.
 
@@ -63,8 +60,8 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
     dense = flattened([var.index for var in variables[::-1]], [var.extent for var in variables[::-1]])
     if place != first + dense or first * size % max(PLACE_ALIGNMENT, 8 * target.swizzle) != ZERO:
         raise refuse("it must fill an aligned run of shared memory in the order of its loops")
-    if row % ALIGNMENT or target.swizzle not in (0, row):
-        raise refuse(f"its rows of {row} bytes must be a multiple of {ALIGNMENT}, and as long as the swizzle")
+    if row % VECTOR_BYTES or target.swizzle not in (0, row):
+        raise refuse(f"its rows of {row} bytes must be a multiple of {VECTOR_BYTES}, and as long as the swizzle")
 
     dimensions = _dimensions(access, variables)
     moving = [[d for d in dimensions if var in d.index.variables] for var in variables]
@@ -76,11 +73,14 @@ def bulk_copy(leaf: Leaf, path: Path, atom: Copy, number: int) -> tuple[Loop, Bu
         raise refuse(f"its last loop must be contiguous, and the others take steps of at most {MAX_STEP}")
     strides = [greatest(step or 1) for step in steps] + [1] * (len(dimensions) - len(steps))
     lengths = [greatest(var.extent) * step for var, step in zip(variables, strides, strict=False)]
-    if len(dimensions) > MAX_RANK or max(lengths) > MAX_BOX or max(greatest(d.extent) for d in dimensions) >= 2**31:
-        raise refuse(f"it may have {MAX_RANK} axes, and span {MAX_BOX} elements of each")
+    if len(dimensions) > MAX_BOX_AXES or max(lengths) > MAX_BOX or max(greatest(d.extent) for d in dimensions) >= 2**31:
+        raise refuse(f"it may have {MAX_BOX_AXES} axes, and span {MAX_BOX} elements of each")
     starts = [d.index.substituted(corner) for d in dimensions]
-    if any(divide(d.stride * size, ALIGNMENT)[1] != 0 for d in dimensions[1:]) or starts[0] * size % ALIGNMENT != ZERO:
-        raise refuse(f"the rows of {access.tensor.name} must start at multiples of {ALIGNMENT} bytes")
+    if (
+        any(divide(d.stride * size, VECTOR_BYTES)[1] != 0 for d in dimensions[1:])
+        or starts[0] * size % VECTOR_BYTES != ZERO
+    ):
+        raise refuse(f"the rows of {access.tensor.name} must start at multiples of {VECTOR_BYTES} bytes")
     borders = Guard.inside([d.index for d in dimensions], [d.extent for d in dimensions])
     if not access.guard.given(borders & leaf.guard & Guard.inside(access.indices, access.tensor.shape)).always:
         raise refuse(f"its zeros must be those outside {access.tensor.name}")

@@ -14,9 +14,8 @@ from kernsmith.ir.kernel import Role
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, rewrapped
 from kernsmith.ir.size import greatest
 from kernsmith.lower.gpu.effects import instruction
-from kernsmith.targets.atoms import Axis, Layout
+from kernsmith.targets.atoms import VECTOR_BYTES, Axis, Layout
 
-CHUNK = 16  # Bytes in one row of the 8 x 8 matrices out of which tensor cores build their operands.
 SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 # The low word holds the address and the leading offset, and the high one the stride offset and the swizzle.
 DESCRIPTOR = (
@@ -78,16 +77,19 @@ def described(matrix: Matrix, batch: Path) -> Operand | None:
         leading, stride = offset(row, 0), offset(0, 8)
         expected = along // row * leading + along % row + term // 8 * stride + term % 8 * row
     else:
-        leading, stride = CHUNK // size, offset(8, 0)
+        leading, stride = VECTOR_BYTES // size, offset(8, 0)
         expected = along // 8 * stride + along % 8 * row + term
     # The swizzle follows the address, so each group must start where its pattern does.
-    aligned = first // row % 8 == ZERO and first % (CHUNK // size) == ZERO and stride % (8 * row) == 0
+    aligned = first // row % 8 == ZERO and first % (VECTOR_BYTES // size) == ZERO and stride % (8 * row) == 0
     if matrix.address(along, term) != first + expected or not aligned or (transposed and not tensor.dtype.is_half):
         return None
-    low, high = leading * size // CHUNK << 16, stride * size // CHUNK | SWIZZLE_MODES[tensor.swizzle] << 30
+    low, high = (
+        leading * size // VECTOR_BYTES << 16,
+        stride * size // VECTOR_BYTES | SWIZZLE_MODES[tensor.swizzle] << 30,
+    )
     # The atoms of a batch share one address, so that each of their descriptors takes one addition.
     origin = {loop.var: ZERO for loop in batch}
-    onward = (first - first.substituted(origin)) * size // CHUNK
+    onward = (first - first.substituted(origin)) * size // VECTOR_BYTES
     return Operand(
         [(Role.ADDRESS, substituted(matrix.at(0, 0), origin)), (Role.INTEGER, index_value(onward + low))],
         descriptor=DESCRIPTOR.format(high=high),
@@ -129,7 +131,7 @@ def _by_matrices(
     """Loads by `ldmatrix`, which fills up to four registers, each from eight rows whose addresses eight lanes give."""
     if (tensor := matrix.shared) is None:
         return None
-    run = CHUNK // tensor.dtype.bytes
+    run = VECTOR_BYTES // tensor.dtype.bytes
 
     def contiguous(var: Var) -> bool:
         chunk, lane = Var("chunk", greatest(var.extent) // run), Var("lane", run)

@@ -12,11 +12,10 @@ from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var, flattened
 from kernsmith.ir.kernel import Role
 from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend, leaves, mapped, rewrapped
-from kernsmith.ir.size import greatest
+from kernsmith.ir.size import greatest, round_up
 from kernsmith.lower.gpu.effects import Issue, accesses, barrier, instruction, ordering, relocated
-from kernsmith.targets.atoms import ATOMS
+from kernsmith.targets.atoms import ATOMS, WORD
 
-WORD = 4
 VECTOR_SIZES = (4, 8, 16)
 
 
@@ -30,7 +29,7 @@ def ringed(body: Sequence[Tree], tensors: Sequence[Tensor], stages: int, slot: I
                 last = greatest(flattened(access.indices, access.tensor.shape).bounds[1])
                 ends[access.tensor] = max(ends[access.tensor], last + 1)
     units = {tensor: max(8 * tensor.swizzle, 128) // tensor.dtype.bytes for tensor in tensors}
-    moved = {t: replace(t, shape=(stages, -(-ends[t] // units[t]) * units[t])) for t in tensors}
+    moved = {t: replace(t, shape=(stages, round_up(ends[t], units[t]))) for t in tensors}
     return relocated(body, moved, lambda r: replace(r, indices=(slot, flattened(r.indices, r.tensor.shape))))
 
 

@@ -47,6 +47,7 @@ class Roles:
     consumers: Sequence[Tree] = ()
     counters: list[Var] = field(default_factory=list)
     rings: set[Tensor] = field(default_factory=set)
+    barriers: set[Tensor] = field(default_factory=set)  # Those among the rings that hold barriers.
     multicast: bool = False  # The blocks of a cluster signal on each other's barriers.
 
 
@@ -113,6 +114,7 @@ class _Ring:
         roles.multicast |= self._blocks > 1
         roles.counters.append(self.turn)
         roles.rings.add(self._barriers)
+        roles.barriers.add(self._barriers)
         for kind, arrivals in (
             (FULL, len(self._bytes)),
             (EMPTY, greatest(team.thread.extent) // team.warp * self._blocks),

@@ -9,13 +9,11 @@ from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var, flattened
 from kernsmith.ir.size import divide, greatest
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, bind_all, dealt, fused
+from kernsmith.spaces.gpu.tiles import bind_all, dealt, fused
 from kernsmith.spaces.nest import IRREGULAR, Nest, names, stride
-from kernsmith.targets.atoms import has_atom, operand_of
+from kernsmith.targets.atoms import MAX_BOX_AXES, VECTOR_BYTES, WORD, has_atom, operand_of
 from kernsmith.targets.hardware import Gpu
 
-WORD = 4
-MAX_BOX_AXES = 5
 SWIZZLES = (128, 64, 32)
 
 

@@ -13,8 +13,9 @@ from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, warp_grid
 from kernsmith.spaces.gpu.multiply import INTERLEAVED, interleave
 from kernsmith.spaces.gpu.plans import Cover, Edge, Form, Plan, form_of, is_weight, longest
-from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, aligned_width, fused
+from kernsmith.spaces.gpu.tiles import aligned_width, fused
 from kernsmith.spaces.nest import Nest, is_constant, names, size, stride
+from kernsmith.targets.atoms import VECTOR_BYTES
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from kernsmith.ir.expr import Read
 from kernsmith.ir.index import Var
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.tiles import VECTOR_BYTES, bind_all, block_sizes, dealt, floor_power, fused, vector_width
+from kernsmith.spaces.gpu.tiles import bind_all, block_sizes, dealt, floor_power, fused, vector_width
 from kernsmith.spaces.nest import Nest, names, size, stride
+from kernsmith.targets.atoms import VECTOR_BYTES
 from kernsmith.targets.hardware import Gpu
 
 TILE = 32  # A row of banks, and a whole line of the cache.

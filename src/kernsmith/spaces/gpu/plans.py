@@ -15,10 +15,10 @@ from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, cycles, thread_count
 from kernsmith.spaces.gpu.tiles import ceil_power
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
+from kernsmith.targets.atoms import MAX_BOX
 from kernsmith.targets.hardware import Gpu
 
 MAX_PLANS = 24
-MAX_BOX = 256  # Elements that a box may span along an axis, those that it steps over included.
 RESERVED_BYTES = 3072  # Of shared memory: barriers, and the alignment of buffers.
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 

@@ -8,9 +8,9 @@ from kernsmith.ir.index import Var
 from kernsmith.ir.size import Extent, divide, greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.nest import Nest, stride
+from kernsmith.targets.atoms import VECTOR_BYTES
 from kernsmith.targets.hardware import Gpu
 
-VECTOR_BYTES = 16
 RESIDENT_THREADS = 1024  # On each processor: about what it takes to hide the latency of memory.
 MAX_UNROLLED = 16
 

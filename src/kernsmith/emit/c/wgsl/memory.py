@@ -12,13 +12,14 @@ from enum import Enum
 from typing import NamedTuple
 
 from kernsmith.emit.c.indices import Indices
-from kernsmith.emit.c.memory import CHUNK, WORD, Buffers, words_type
+from kernsmith.emit.c.memory import Buffers, words_type
 from kernsmith.emit.c.operations import bitcast
 from kernsmith.emit.c.writer import Writer, unsigned
 from kernsmith.ir.expr import Memory, Tensor
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index
 from kernsmith.ir.size import greatest
+from kernsmith.targets.atoms import VECTOR_BYTES, WORD
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class WordArray:
     name: str
     attributes: str
     bytes: int = 0
-    width: int = CHUNK // WORD
+    width: int = VECTOR_BYTES // WORD
     atomic: bool = False
 
     def declaration(self) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernsmith.emit.c.function import Function, stored_to
-from kernsmith.emit.c.memory import CHUNK
 from kernsmith.emit.c.wgsl.dialect import WGSL
 from kernsmith.emit.c.wgsl.memory import Page, WordArray, WordBuffers
 from kernsmith.ir.errors import ScheduleError
@@ -13,6 +12,7 @@ from kernsmith.ir.expr import Apply, Op, walk
 from kernsmith.ir.index import Index
 from kernsmith.ir.kernel import For, If, Kernel, Let, Statement, Store
 from kernsmith.ir.size import Extent, greatest
+from kernsmith.targets.atoms import VECTOR_BYTES
 from kernsmith.targets.bindings import bindings, page_bytes
 from kernsmith.targets.hardware import Gpu
 
@@ -87,8 +87,8 @@ class Shader(Function):
         for tensor, offset in sorted(self._kernel.shared, key=lambda pair: pair[1]):
             if array is None or offset >= start + array.bytes:
                 array, start = WordArray(self._writer.fresh(f"{self._prefix}shared"), "var<workgroup>"), offset
-            chunks = max(-(-greatest(tensor.size) * tensor.dtype.bytes // CHUNK), 1)
-            array.bytes = max(array.bytes, offset - start + chunks * CHUNK)
+            chunks = max(-(-greatest(tensor.size) * tensor.dtype.bytes // VECTOR_BYTES), 1)
+            array.bytes = max(array.bytes, offset - start + chunks * VECTOR_BYTES)
             self._buffers.pages[tensor] = [Page(0, array, offset - start)]
 
     def _declare_item(self) -> None:
