@@ -43,6 +43,7 @@ from kernsmith.targets.hardware import Cpu
 
 SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 ITEMS_A_THREAD = 8  # Enough that a thread which falls behind can be relieved.
+ROWS_A_PACKING = 128  # With fewer, packing a block of columns is a large part of using it.
 
 
 @dataclass(frozen=True)
@@ -188,18 +189,26 @@ def _blocking(
     # Sums that wait in a scratch area, for another pass or to be turned, must stay in cache too.
     most = room // 2 // (tile.rows * tile.columns * 4) if passes > 1 or turned else held * streamed
     fits = max(min(room * passes // tile_bytes, most // min(streamed, 4)), 1)
-    shares = 1 if streamed * batch >= 4 * threads else threads
+    # Each item packs the block that it holds, so then few items should hold the same one.
+    repacks = not holds_rows and not all(packs_free(schedule, access) for access in sides.right)
+    sparing = repacks and threads > 1 and size(sides.rows) < 2 * threads * ROWS_A_PACKING
+    shares = math.ceil(4 * threads / batch) if sparing else 1 if streamed * batch >= 4 * threads else threads
     blocks = [balanced(held, int(fits * scale), shares) for scale in (1, 0.5, 1.5, 0.25, 4)]
     held_tiles = schedule.choose("held_tiles", blocks)
 
     # Rows of run-time length may all lie in one block.
     varies = holds_rows and not all(isinstance(var.extent, int) for var in sides.rows)
     items = batch * (1 if varies else math.ceil(held / held_tiles))
-    # Each item packs the block that it holds, so then few items are better.
-    repacks = not holds_rows and not all(packs_free(schedule, access) for access in sides.right)
-    counts = [2, 1, ITEMS_A_THREAD] if repacks else [ITEMS_A_THREAD, 2, 4 * ITEMS_A_THREAD]
+    counts = (
+        [1, 2, ITEMS_A_THREAD]
+        if sparing
+        else [2, 1, ITEMS_A_THREAD]
+        if repacks
+        else [ITEMS_A_THREAD, 2, 4 * ITEMS_A_THREAD]
+    )
     longest_blocks = [min(most // held_tiles, math.ceil(streamed / math.ceil(threads * n / items))) for n in counts]
-    blocks = [balanced(streamed, length, threads if items % threads else 1) for length in longest_blocks]
+    even = items % threads == 0 or (sparing and items > 2 * threads)
+    blocks = [balanced(streamed, length, 1 if even else threads) for length in longest_blocks]
     return Blocking(holds_rows, passes, held_tiles, schedule.choose("streamed_tiles", blocks))
 
 
