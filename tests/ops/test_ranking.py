@@ -32,6 +32,18 @@ def test_top_k_is_a_stable_sort_cut_short_at_every_length(dtype, largest):
         np.testing.assert_array_equal(values, np.take_along_axis(array, expected, 0), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_long_sort_is_stable_at_every_length(dtype):
+    length = ks.dim("length", min=1, max=270)
+    x = ks.placeholder((2, length), dtype, name="x")
+    sort = ks.Executable(ks.compile(ks.function([x], ks.ops.top_k(x, length))).plan, guarded=True)
+    for count in (1, 32, 33, 129, 256, 270):
+        array = with_ties(dtype, 2, count)
+        array[1] = np.random.default_rng(count).integers(-(2**33), 2**33, count)
+        ranks = np.unique(array, return_inverse=True)[1].reshape(array.shape)
+        np.testing.assert_array_equal(sort(array)[1], np.argsort(-ranks, stable=True), strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
 def test_argmax_and_argmin_take_the_first_or_last_of_equals(dtype):
     array = with_ties(dtype, 37, 131)

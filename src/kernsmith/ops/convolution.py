@@ -133,7 +133,7 @@ def deform_conv(
         row = channel // shared * count + flat_position(taps, window.sizes)
         moves = [widened(offsets[(item, row * rank + axis, *places)]) for axis in range(rank)]
         points = [position + move for position, move in zip(window.positions(places, taps), moves, strict=True)]
-        value = sampled(x, (item, channel), points, "linear", None)
+        value = sampled(x, (item, channel), points)
         return value if mask is None else value * mask[(item, row, *places)]
 
     samples = lang.compute((batch, channels, *window.sizes, *window.counts), sample, f"{name}.samples", x.dtype)

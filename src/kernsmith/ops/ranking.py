@@ -12,9 +12,11 @@ from kernsmith.ir.size import Extent, at_most, ceil_div, greatest
 from kernsmith.lang import Tensor, Value
 from kernsmith.ops.arguments import axis_of, element, index_type, rank_of, replaced, widened
 from kernsmith.ops.reductions import reduce
+from kernsmith.ops.sorting import descending_order
 from kernsmith.ops.views import moveaxis, reshape
 
 _FEW = 40  # So many elements are ranked by comparing every pair, as are eight times the number wanted.
+_MOST_COUNTED = 200
 
 
 def _arg_best(x: Tensor, axis: int | None, keepdims: bool, best: Callable[..., Value], last: bool, name: str) -> Tensor:
@@ -51,7 +53,7 @@ def argmin(
 def top_k(x: Tensor, k: Extent, axis: int = -1, largest: bool = True, *, name: str = "top_k") -> tuple[Tensor, Tensor]:
     """The `k` best values in order, and their positions. NaN is the greatest.
 
-    The work is in proportion to the axis's length plus the square of `k`.
+    For a small `k` the work is in proportion to the axis's length, and it is never much more than a merge sort's.
     """
     axis = axis_of(axis, rank_of(x, name))
     if not at_most(k, x.shape[axis]):
@@ -103,8 +105,11 @@ def _best(keys: Tensor, k: Extent, name: str) -> Tensor:
 
 
 def _counted(keys: Tensor, k: Extent, name: str) -> Tensor:
-    """The same, from each key's rank: the number of keys that precede it."""
+    """The same, from each key's rank: the number of keys that precede it. A long row is sorted instead."""
     *outer, length = keys.shape
+    if greatest(length) > _MOST_COUNTED:
+        order = descending_order(keys, name)
+        return lang.compute((*outer, k), lambda *at: order[at], f"{name}.places", index_type(length))
     counter, i, j = index_type(length), lang.reduce_axis(length, "i"), lang.reduce_axis(length, "j")
 
     def rank(*at: Value) -> Value:

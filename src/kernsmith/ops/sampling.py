@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernsmith import lang
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.size import Extent, divide
+from kernsmith.ir.size import Extent, divide, product
 from kernsmith.lang import Tensor, Value
 from kernsmith.ops.arguments import Shape, axes_of, fixed, index_type, rank_of, replaced, widened
 from kernsmith.ops.elementwise import cast
-from kernsmith.ops.views import inside
+from kernsmith.ops.views import inside, reshape
 
 _REACH = {"linear": 1, "cubic": 2}
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
@@ -174,27 +176,25 @@ def _cropped(x: Tensor, axis: int, stretch: _Stretch, fill: float, name: str) ->
     return lang.compute(x.shape, kept, name)
 
 
-def sampled(
-    x: Tensor,
-    leading: Sequence[Value],
-    coordinates: Sequence[Value],
-    mode: str,
-    fold: Callable[[Value, int], Value] | None,
-) -> Value:
-    """`x[leading]` interpolated at real coordinates. `fold` brings a position outside an axis in; else it reads 0."""
-    space, weight = x.shape[len(leading) :], Value.of(1)
-    taps = [] if mode == "nearest" else [lang.reduce_axis(2 * _REACH[mode], "tap") for _ in space]
-    positions = [] if taps else [lang.rint(coordinate) for coordinate in coordinates]
-    for coordinate, tap in zip(coordinates, taps, strict=False):
-        positions.append(lang.floor(coordinate) + (tap + 1 - _REACH[mode]))
-        weight = weight * _weight(mode, positions[-1] - coordinate)
-    if fold is not None:
-        positions = [fold(position, axis) for axis, position in enumerate(positions)]
+def _taps(rank: int, mode: str) -> list[lang.ReduceAxis]:
+    return [] if mode == "nearest" else [lang.reduce_axis(2 * _REACH[mode], "tap") for _ in range(rank)]
+
+
+def _tap(coordinates: Sequence[Value], taps: Sequence[Value], mode: str) -> tuple[list[Value], Value]:
+    """The position of one of the elements around a point, and its weight."""
+    if mode == "nearest":
+        return [lang.rint(coordinate) for coordinate in coordinates], Value.of(1)
+    positions = [lang.floor(each) + (tap + 1 - _REACH[mode]) for each, tap in zip(coordinates, taps, strict=True)]
+    weights = (_weight(mode, position - each) for position, each in zip(positions, coordinates, strict=True))
+    return positions, functools.reduce(operator.mul, weights)
+
+
+def sampled(x: Tensor, leading: Sequence[Value], coordinates: Sequence[Value]) -> Value:
+    """`x[leading]` interpolated linearly at real coordinates, with zeros outside."""
+    space, taps = x.shape[len(leading) :], _taps(len(coordinates), "linear")
+    positions, weight = _tap(coordinates, taps, "linear")
     indices = [lang.clamp(p.astype(index_type(extent)), extent) for p, extent in zip(positions, space, strict=True)]
-    value = x[(*leading, *indices)]
-    if fold is None:
-        value = lang.where(inside(positions, space), value, 0)
-    return lang.sum(value * weight, taps) if taps else value
+    return lang.sum(lang.where(inside(positions, space), x[(*leading, *indices)], 0) * weight, taps)
 
 
 def grid_sample(
@@ -222,13 +222,30 @@ def grid_sample(
             coordinate = lang.where(span(axis) > 0, lang.minimum(turned, 2 * span(axis) - turned) - margin, 0)
         return lang.clip(coordinate, 0, space[axis] - 1)
 
-    def value(item: Value, channel: Value, *at: Value) -> Value:
-        points = [widened(grid[(item, *at, len(space) - 1 - axis)]) for axis in range(len(space))]
+    def tap(item: Value, *at: Value) -> tuple[Value, Value]:
+        """Its place in a channel, or -1 outside, and its weight. All channels share them."""
+        points = [widened(grid[(item, *at[len(taps) :], len(space) - 1 - axis)]) for axis in range(len(space))]
         coordinates = [(point + 1) / 2 * span(axis) - margin for axis, point in enumerate(points)]
         if padding != "zeros" and mode != "cubic":
             coordinates = [fold(coordinate, axis) for axis, coordinate in enumerate(coordinates)]
-        return sampled(x, (item, channel), coordinates, mode, None if padding == "zeros" else fold)
+        positions, weight = _tap(coordinates, at[: len(taps)], mode)
+        if padding != "zeros":
+            positions = [fold(position, axis) for axis, position in enumerate(positions)]
+        place = lang.const(0, counter := index_type(channels.shape[2]))
+        for position, extent in zip(positions, space, strict=True):
+            place = place * Value.of(extent).astype(counter) + position.astype(counter)
+        return lang.where(inside(positions, space), place, -1) if padding == "zeros" else place, weight
 
+    def value(item: Value, channel: Value, *at: Value) -> Value:
+        place = places[(item, *taps, *at)]
+        found = channels[item, channel, lang.clamp(place, channels.shape[2])]
+        found = lang.where(place < 0, 0, found) if padding == "zeros" else found
+        return lang.sum(found * weights[(item, *taps, *at)], taps) if taps else found
+
+    channels, taps = reshape(x, (*x.shape[:2], product(space))), _taps(len(space), mode)
+    places, weights = lang.compute(
+        (x.shape[0], *[2 * _REACH[mode] for _ in taps], *grid.shape[1:-1]), tap, f"{name}.taps"
+    )
     return lang.compute((*x.shape[:2], *grid.shape[1:-1]), value, name, x.dtype)
 
 
@@ -255,7 +272,7 @@ def roi_align(
             coordinate = start + (cell[axis] + (points[axis] + 0.5) / samples) * length / sizes[axis]
             valid = valid & (coordinate >= -1) & (coordinate <= extent)
             coordinates.append(lang.clip(coordinate, 0, extent - 1))
-        value = sampled(x, (items[box], channel), coordinates, "linear", None)
+        value = sampled(x, (items[box], channel), coordinates)
         return lang.sum(lang.where(valid, value, 0), points) / samples**2
 
     return lang.compute((boxes.shape[0], x.shape[1], *sizes), mean, name, x.dtype)

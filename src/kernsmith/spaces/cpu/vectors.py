@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence, Set
 
-from kernsmith.ir.expr import Apply, Op, Read, walk
+from kernsmith.ir.expr import Apply, Op, Read, gathers, walk
 from kernsmith.ir.index import Var, flattened
 from kernsmith.ir.program import Leaf
 from kernsmith.ir.size import least, typical
@@ -181,7 +181,12 @@ def _across_outputs(
 ) -> list[str]:
     """Each lane reduces to an output of its own, in a tile of accumulators: pools, depthwise windows, column sums."""
     others = [var for var in nest.spatial if var is not lane]
-    window = all(isinstance(var.extent, int) for var in nest.reduced) and size(nest.reduced) <= MAX_WINDOW
+    # Each lane of a gather or of a wide stride is a load of its own, so copies of one make much code and gain nothing.
+    varying = [r for r in nest.leaf.reads if lane in r.variables and not is_constant(schedule, r.tensor)]
+    places = {digit for r in varying for index in r.indices for digit in gathers(index) if lane in digit.variables}
+    apart = bool(places) or min((stride(r.tensor, r.indices, lane) for r in varying), default=0) > 2
+    loads = size(nest.reduced) * (lanes if places else 1)
+    window = all(isinstance(var.extent, int) for var in nest.reduced) and loads <= MAX_WINDOW
     for access in nest.leaf.reads:
         # Only an unrolled window can have its borders peeled.
         repays = not window and nest.points > 2 * typical(access.tensor.size)
@@ -195,9 +200,11 @@ def _across_outputs(
     down = max(reversed(others), key=lambda var: _shared_loads(nest, var), default=None)
     # A short loop that decides which taps count is taken whole, so that its tests fold away.
     whole = down and window and size([down]) <= budget and any(down in r.guard.variables for r in nest.leaf.reads)
-    width = schedule.choose("width", _widths(lane, lanes, most=1 if whole else 2 if window and others else budget))
+    width = schedule.choose(
+        "width", _widths(lane, lanes, most=1 if whole or apart else 2 if window and others else budget)
+    )
     tallest = max(1, min(budget * lanes // max(width, lanes), 160 // size(nest.reduced) if window else 4))
-    height = size([down]) if down else 1
+    height = size([down]) if down and (not apart or whole or _shared_loads(nest, down)) else 1
     height = schedule.choose("rows", [balanced(height, rows) for rows in (tallest, tallest // 2, tallest * 3 // 2)])
     chunks, vector = schedule.split(lane.name, width)
     tiles, row = schedule.split(down.name, height) if down else unit_loop(schedule, chunks)[::-1]

@@ -48,7 +48,7 @@ def argmin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: in
     return ops.argmin(x, axis, bool(keepdims), bool(select_last_index))
 
 
-@operator("TopK", limits="The work grows with the square of `k`")
+@operator("TopK")
 def top_k(x: Tensor, k: Sizes | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     # A sorted result is also a right unsorted one.
     (count,) = [k] if isinstance(k, int) else k
