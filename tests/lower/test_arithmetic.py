@@ -51,6 +51,25 @@ def test_the_float_remainder_is_exact_however_large_the_quotient():
     a, b = pairs([*SPECIAL, *drawn, 0.1, 3, 6, 49, 2**24], "float32")
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(mapped(ks.fmod, a, b), np.fmod(a, b))
+    # Where every quotient in a vector is small, most of the division is skipped.
+    b = np.random.default_rng(0).uniform(-2, 2, 1000).astype("float32")
+    a = (b * 2.0 ** np.linspace(-2, 34, 1000) * 1.2345).astype("float32")
+    np.testing.assert_array_equal(mapped(ks.fmod, a, b), np.fmod(a, b))
+
+
+def test_a_power_is_right_to_the_last_place_and_exact_where_it_can_be():
+    special = [0, 1, 2, 3, 0.5, 2.5, 1e-45, 1e-39, 3e38, 2**24 - 1, 2**24 + 2, np.inf, np.nan, 1 + 2**-23, 1 - 2**-24]
+    a, b = pairs([*special, *np.negative(special), -0.0], "float32")
+    random = np.random.default_rng(0)
+    bases = random.integers(1, 0x7F800000, 20_000, dtype="uint32").view("float32")
+    bases[::2] = random.uniform(0.6, 1.5, 10_000)
+    a, b = np.r_[a, bases], np.r_[b, (random.uniform(-150, 128, 20_000) / np.log2(bases)).astype("float32")]
+    with np.errstate(all="ignore"):
+        got, expected = mapped(ks.power, a, b), np.power(a.astype("float64"), b).astype("float32")
+    np.testing.assert_allclose(got, expected, rtol=1.2e-7, atol=1.5e-45)
+    np.testing.assert_array_equal(np.signbit(got[got == got]), np.signbit(expected[got == got]))
+    a, b = (grid.ravel() for grid in np.mgrid[-63:64, 0:5].astype("float32"))
+    np.testing.assert_array_equal(mapped(ks.power, a, b), a.astype(int) ** b.astype(int))
 
 
 def test_saturating_functions_end_at_exactly_one():

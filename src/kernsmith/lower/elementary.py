@@ -51,13 +51,17 @@ def _exp(x: Term) -> Term:
     return r.polynomial([2 * c for c in EXP]) * power.bits_as(DType.FLOAT32)
 
 
-def _log(x: Term) -> Term:
-    # x = (1 + f) * 2^n, with 1 + f between sqrt(1/2) and sqrt(2).
+def _near_one(x: Term) -> tuple[Term, Term]:
+    """f and n such that x = (1 + f) * 2^n, with 1 + f between sqrt(1/2) and sqrt(2)."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**24, x).bits_as(DType.INT32)
     exponent = (bits - 0x3F3504F3).apply(Op.SHR, MANTISSA_BITS)
     f = (bits - exponent.apply(Op.SHL, MANTISSA_BITS)).bits_as(DType.FLOAT32) - 1
-    n = exponent.cast(DType.FLOAT32) - where(subnormal, 24, 0)
+    return f, exponent.cast(DType.FLOAT32) - where(subnormal, 24, 0)
+
+
+def _log(x: Term) -> Term:
+    f, n = _near_one(x)
     result = where(x < math.inf, n.fma(math.log(2), (f * f).fma(f.polynomial(LOG), f)), x)
     return where(x <= 0, where(x.apply(Op.EQ, 0), -math.inf, math.nan), result)
 
@@ -171,13 +175,40 @@ def _atanh(x: Term) -> Term:
 
 
 def _fmod(x: Term, divisor: Term) -> Term:
-    """Exact, by long division in float64."""
-    rest, unit = abs(x).cast(DType.FLOAT64), abs(divisor).cast(DType.FLOAT64)
-    inverse = 1 / unit
-    for power in reversed(range(0, 128 + 149, QUOTIENT_BITS)):
-        rest = (rest * (inverse * -(2.0**-power))).apply(Op.ROUND).fma(unit * 2.0**power, rest)
-    rest = where(rest < 0, rest + unit, rest).cast(DType.FLOAT32)
-    return where(abs(x) < abs(divisor), x, rest.negated_as(x))
+    """Exact, by long division in float64. Most quotients need only its last step."""
+    unit = abs(divisor).cast(DType.FLOAT64)
+
+    def remainder(quotient_bits: int) -> Term:
+        rest, inverse = abs(x).cast(DType.FLOAT64), 1 / unit
+        for power in reversed(range(0, quotient_bits, QUOTIENT_BITS)):
+            rest = (rest * (inverse * -(2.0**-power))).apply(Op.ROUND).fma(unit * 2.0**power, rest)
+        rest = where(rest < 0, rest + unit, rest).cast(DType.FLOAT32)
+        return where(abs(x) < abs(divisor), x, rest.negated_as(x))
+
+    return where(abs(x) < abs(divisor) * 2.0**QUOTIENT_BITS, remainder(QUOTIENT_BITS), remainder(128 + 149))
+
+
+def _pow(x: Term, y: Term) -> Term:
+    """2^(y log2 |x|), in float64 and to 1e-8, so that a power which is a float32 comes out exactly."""
+    size = abs(x)
+    f, n = (part.cast(DType.FLOAT64) for part in _near_one(size))
+    # log(1 + f) is twice the inverse hyperbolic tangent of this.
+    s = f / (f + 2)
+    logarithm = s.fma((s * s).polynomial([2 / math.log(2) / odd for odd in range(1, 13, 2)]), n)
+    # Infinity and NaN are their own logarithms.
+    limit = where(size <= 0, -math.inf, size).cast(DType.FLOAT64)
+    is_usual = (size > 0).apply(Op.AND, size < math.inf)
+    power = (where(is_usual, logarithm, limit) * y.cast(DType.FLOAT64)).clamped(-160, 160)
+    rounder: float = 1.5 * 2**52 + 1023
+    biased = power + rounder
+    fraction = (power - (biased - rounder)).polynomial([math.log(2) ** k / math.factorial(k) for k in range(9)])
+    result = (fraction * biased.bits_as(DType.INT64).apply(Op.SHL, 52).bits_as(DType.FLOAT64)).cast(DType.FLOAT32)
+
+    is_whole, is_even = (each.apply(Op.EQ, each.apply(Op.ROUND)) for each in (y, y * 0.5))
+    is_one = y.apply(Op.EQ, 0).apply(Op.OR, size.apply(Op.EQ, 1).apply(Op.AND, is_whole.apply(Op.OR, x > 0)))
+    result = where(is_one, 1, result)
+    signed = where(is_even, result, result.negated_as(x))
+    return where(is_whole, signed, where(is_usual.apply(Op.AND, x < 0), math.nan, result))
 
 
 POLYNOMIALS: dict[Op, Callable[..., Term]] = {
@@ -198,5 +229,6 @@ POLYNOMIALS: dict[Op, Callable[..., Term]] = {
     Op.ASINH: _asinh,
     Op.ACOSH: _acosh,
     Op.ATANH: _atanh,
+    Op.POW: _pow,
     Op.REM: _fmod,
 }

@@ -9,13 +9,15 @@ from kernsmith.emit.llvm.dots import dot_product
 from kernsmith.emit.llvm.indices import Indices, integer
 from kernsmith.emit.llvm.memory import Buffers
 from kernsmith.emit.llvm.operations import operation
-from kernsmith.emit.llvm.writer import Scope, Value, Writer, constant, element_of
-from kernsmith.ir.expr import Apply, Const, Dot, Expr, Holds, IndexValue, Read
+from kernsmith.emit.llvm.writer import Scope, Value, Writer, constant, element_of, suffix
+from kernsmith.ir.expr import Apply, Const, Dot, Expr, Holds, IndexValue, Op, Read, walk
 from kernsmith.ir.index import Var
 from kernsmith.ir.kernel import For, If, Kernel, Let, Prefetch, Statement, Store
 from kernsmith.ir.size import greatest
 from kernsmith.targets.dots import DOTS
 from kernsmith.targets.hardware import Cpu
+
+_LONG = 56  # Operations. Skipping so many repays a branch that goes wrong now and then.
 
 
 def llvm_module(kernels: Mapping[str, Kernel], cpu: Cpu) -> str:
@@ -25,6 +27,14 @@ def llvm_module(kernels: Mapping[str, Kernel], cpu: Cpu) -> str:
     width = 8 * cpu.vector_bytes
     attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
     return "\n".join([*functions, *declarations.values(), attributes, ""])
+
+
+def _is_long(value: Expr, beside: Sequence[Expr]) -> bool:
+    """Whether a value is much arithmetic, and nothing else, on what the others compute anyway."""
+    if not isinstance(value, Apply) or len(parts := set(walk(value))) < _LONG:
+        return False
+    own = [part for part in parts.difference(walk(*beside)) if not isinstance(part, Const)]
+    return len(own) >= _LONG and all(isinstance(part, Apply) for part in own)
 
 
 class _Function:
@@ -59,6 +69,8 @@ class _Function:
         match node:
             case Read():
                 value = self._buffers.load(node)
+            case Apply(Op.SELECT, (condition, then, otherwise)) if _is_long(otherwise, beside=(condition, then)):
+                value = self._skipping(self._value(condition), self._value(then), otherwise)
             case Apply(_, args):
                 value = operation(self._writer, node, [self._value(arg) for arg in args])
             case Dot(atom, total, first, second):
@@ -76,6 +88,26 @@ class _Function:
                 raise TypeError(f"no instruction for {node!r}")
         self._values[id(node)] = value
         return value
+
+    def _skipping(self, test: Value, then: Value, otherwise: Expr) -> Value:
+        """A choice whose second value is computed only if some lane wants it."""
+        writer = self._writer
+        if test.level < writer.level:  # It may all be lifted out of this loop, which is better still.
+            return writer.select(test, then, self._value(otherwise))
+        name, outer, known, least = writer.fresh("long"), writer.scopes[-1], dict(self._values), writer.least_level
+        everywhere = test
+        if test.lanes:
+            everywhere = writer.effect(writer.call_text(f"llvm.vector.reduce.and.{suffix(test)}", "i1", test), "i1")
+        writer.scopes.append(Scope(name))
+        writer.least_level = writer.level
+        chosen = writer.select(test, then, self._value(otherwise))
+        scope, self._values, writer.least_level = writer.scopes.pop(), known, least
+        then, before, after = writer.widened(then, chosen.lanes), outer.block, f"{name}.after"
+        outer.lines += [f"  br {everywhere}, label %{after}, label %{name}", f"{name}:", *scope.lines]
+        outer.lines += [f"  br label %{after}", f"{after}:"]
+        outer.block = after
+        sources = f"[{then.text}, %{before}], [{chosen.text}, %{scope.block}]"
+        return writer.effect(f"phi {chosen.type} {sources}", chosen.element, chosen.lanes)
 
     def _statements(self, body: Sequence[Statement]) -> None:
         writer, indices = self._writer, self._indices

@@ -69,6 +69,7 @@ class Writer:
     def __init__(self, declarations: dict[str, str]) -> None:
         self.scopes = [Scope("entry", ["entry:"])]
         self.declarations = declarations
+        self.least_level = 0  # Of new instructions: none leaves a branch that is there to skip it.
         self._count = 0
 
     @property
@@ -89,7 +90,7 @@ class Writer:
         return value
 
     def pure(self, text: str, element: str, lanes: int, *operands: Value) -> Value:
-        level = max([operand.level for operand in operands])
+        level = max(self.least_level, *[operand.level for operand in operands])
         scope = self.scopes[level]
         if (value := scope.numbered.get(text)) is None:
             value = scope.numbered[text] = Value(self.fresh(), element, lanes, level)
