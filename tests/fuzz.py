@@ -27,9 +27,12 @@ from random_traces import random_gpu_space, random_space
 
 import kernsmith as ks
 from kernsmith.graph import assemble, partition
+from kernsmith.graph.rewriting import rewritten
 from kernsmith.ir.dtype import DType
+from kernsmith.ir.expr import Apply, Const, Op, Rewriter, apply
 from kernsmith.ir.reference import evaluate, fold
 from kernsmith.ir.size import dims_of, value_of
+from kernsmith.lower.elementary import POLYNOMIALS
 from kernsmith.spaces import default_space
 from kernsmith.targets.hardware import Cpu
 from kernsmith.tune.measuring.inputs import all_expressions
@@ -40,6 +43,7 @@ LONGEST_SOURCE = 100_000  # A random trace can unroll more than a GPU's driver c
 OCLGRIND = ["oclgrind", "--data-races", "--uniform-writes", "--build-options", "-cl-opt-disable"]
 PROBES = 24
 JOLTS = {DType.BFLOAT16: 1e-2, DType.FLOAT16: 2e-3, DType.FLOAT32: 1e-5, DType.FLOAT64: 1e-12}
+FUNCTION_ERROR = 1e-6 / 3  # Three times a jolt's effect is allowed, and the manual promises 1e-6.
 LARGEST = {DType.FLOAT16: 6e4, DType.FLOAT64: 1e300}
 
 
@@ -189,9 +193,15 @@ def evaluate_jolted(module, arrays, sizes, jolt, precision, random):
         noise = jolt * (magnitudes(array) + usual(array)) * random.uniform(-1, 1, array.shape)
         return np.where(is_exact, array, array + noise)
 
+    def approximated(part):
+        """A function's own error counts too, since the rest of its stage may cancel all else: 1 + erf(x) for one."""
+        if isinstance(part, Apply) and part.op in POLYNOMIALS.keys() - {Op.REM} and part.dtype is DType.FLOAT32:
+            return apply(Op.MUL, part, Const(1 + FUNCTION_ERROR * random.uniform(-1, 1), part.dtype))
+        return part
+
     known = {tensor: jolted(tensor, array) for tensor, array in arrays.items()}
     for node in module.nodes:
-        values = evaluate([node], known, node.outputs, sizes)
+        values = evaluate([rewritten(node, Rewriter(approximated))], known, node.outputs, sizes)
         known |= {tensor: jolted(tensor, array) for tensor, array in zip(node.outputs, values, strict=True)}
     return [known[tensor] for tensor in module.outputs]
 
