@@ -1,4 +1,4 @@
-"""Small networks of many architectures, from transformers, with seeded weights and inputs of sizes drawn from a seed."""
+"""Small networks of many architectures, from transformers, with weights and sizes of input drawn from a seed."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ class _HiddenStates(torch.nn.Module):
         self.network = network
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.network(x)[0]
+        # Without a mask, a decoder looks for packed sequences, which the tracing exporter cannot follow.
+        masks = {} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}
+        return self.network(x, **masks)[0]
 
 
 def architecture(name: str, batch: int, seed: int) -> Layer:

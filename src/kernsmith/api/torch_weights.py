@@ -48,7 +48,7 @@ def needs_copy(weight: torch.Tensor) -> bool:
 def _words(weight: torch.Tensor) -> NDArray[np.uint32]:
     """The aligned words that the weight lies in. What little they add at its ends is on the same pages."""
     first, end = weight.data_ptr() // 4, (weight.data_ptr() + weight.nbytes + 3) // 4
-    return np.ctypeslib.as_array((ctypes.c_uint32 * (end - first)).from_address(4 * first))
+    return np.frombuffer((ctypes.c_uint32 * (end - first)).from_address(4 * first), np.uint32)
 
 
 def worth_packing(module: Module, weights: Set[Tensor]) -> set[Tensor]:
@@ -73,16 +73,15 @@ class Watch:
         module = lang.function(tensors, ops.stack(list(map(_checksum, tensors))))
         host = target if isinstance(target.hardware, Cpu) else Target("cpu")
         self._checksums = Executable(assemble(partition(module, host), host, {}))
-        self._sums = self._checksums(*self._words)
+        self._sums: list[int] = self._checksums(*self._words).tolist()
 
     def changed(self, arguments: tuple[Any, ...]) -> list[int]:
         """The positions of the weights that have moved or been written to."""
-        addresses = [arguments[position].data_ptr() for position in self._positions]
+        found, known = [arguments[position].data_ptr() for position in self._positions], self._addresses
         # Memory that a tensor has left may be gone.
-        differs = np.not_equal(addresses, self._addresses)
-        if not differs.any():
-            differs = self._checksums(*self._words) != self._sums
-        return [self._positions[each] for each in np.flatnonzero(differs)]
+        if found == known:
+            found, known = self._checksums(*self._words).tolist(), self._sums
+        return [] if found == known else [n for n, a, b in zip(self._positions, found, known, strict=True) if a != b]
 
 
 def _checksum(words: Tensor) -> Tensor:

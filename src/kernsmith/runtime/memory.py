@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-import sys
 from collections.abc import Sequence
+from sys import getrefcount
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -93,18 +93,19 @@ class Recycler:
     KEPT = 2  # In `y = f(x)` the last result is still alive while the next is computed.
 
     def __init__(self) -> None:
-        self._kept: list[tuple[Block, Array]] = []  # With an array of the shape that each last had, to make views of.
+        # Each block with an array on it to make views of, and that array's shape.
+        self._kept: list[tuple[Block, Array, tuple[int, ...]]] = []
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-        for block, last in self._kept:
+        for block, last, last_shape in self._kept:
             # The three references are the block's, its array's and the argument's.
-            if sys.getrefcount(block.owner) == 3:
-                if last.shape == shape:
+            if getrefcount(block.owner) == 3:
+                if last_shape == shape:
                     return last.view()
                 if size <= block.size <= 2 * size:
                     break
         else:
             block = Block(size)
         last = block.array(shape, dtype)
-        self._kept = [(block, last), *(kept for kept in self._kept if kept[0] is not block)][: self.KEPT]
+        self._kept = [(block, last, shape), *(kept for kept in self._kept if kept[0] is not block)][: self.KEPT]
         return last.view()

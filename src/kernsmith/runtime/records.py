@@ -48,7 +48,7 @@ class Pool(ctypes.Structure):
 
 
 class NumpyArray(ctypes.Structure):
-    """The start of `PyArrayObject` in NumPy's C interface. `rank` and `flags` fill only the low halves of their words."""
+    """The start of `PyArrayObject` in NumPy's C interface. `rank` and `flags` fill the low halves of their words."""
 
     _fields_ = (
         ("_before_type", ctypes.c_char * (object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))),

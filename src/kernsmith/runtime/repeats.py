@@ -45,9 +45,9 @@ class Repeat:
 
     def results(self, arguments: tuple[Any, ...]) -> list[Any] | None:
         """The outputs, or None if the general call must be made."""
-        results = []
+        results = []  # A comprehension would cost a call.
         for array, shape, dtype, size in self._outputs:
-            results.append(array(shape, dtype, size))  # noqa: PERF401 (A comprehension costs a call.)
+            results.append(array(shape, dtype, size))
         for slot, address in self._flag_slots:
             self._row[slot] = address
         if not self._run(*arguments, *results):
