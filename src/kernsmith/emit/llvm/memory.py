@@ -9,8 +9,8 @@ from kernsmith.emit.llvm.writer import Value, Writer, constant, element_of, suff
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.expr import Const, Expr, Memory, Number, Read, Tensor, gathers, substituted
 from kernsmith.ir.guard import Guard
-from kernsmith.ir.index import ZERO, Index
-from kernsmith.ir.size import Extent, greatest, least
+from kernsmith.ir.index import ZERO, Index, Part, Var
+from kernsmith.ir.size import Extent, ceil_div, greatest, least
 
 ZERO_BYTES = 1 << 16
 ZEROS = f"@zeros = internal global [{ZERO_BYTES} x i8] zeroinitializer, align 64"
@@ -93,6 +93,8 @@ class Buffers:
                 return writer.shuffled(value, value, list(reversed(range(lanes))))
         if access.guard.always and tensor.memory is Memory.REGISTER and (column := self._column(tensor, address)):
             return column
+        if stride is None and (repeated := self._repeated(access)):
+            return repeated
         if access.guard.always and stride is not None:
             return self._strided(tensor, self.pointer(tensor, first), lanes, stride)
         fill = constant(access.fill, tensor.dtype, in_memory=True)
@@ -121,6 +123,32 @@ class Buffers:
             "load", tensor, start, writer.shuffled(test, Value("zeroinitializer", "i1", lanes), spread), fill
         )
         return writer.shuffled(wide, wide, list(range(0, 2 * lanes, 2)))
+
+    def _repeated(self, access: Read) -> Value | None:
+        """Neighbouring elements that each fill several lanes, as one shorter load."""
+        lane = self._indices.lane
+        assert lane is not None
+        shared, own = access.indices[0].separated({lane})
+        match list(own.terms.items()):
+            case [(Part(form, int(times), None), 1)] if (
+                form.var is lane and isinstance(lane.extent, int) and times < lane.extent
+            ):
+                pass
+            case _:
+                return None
+        short = Var(lane.name, ceil_div(lane.extent, times))
+        # An element is wanted by the first lane that it fills, if by any.
+        guard = access.guard.substituted({lane: short.index * times})
+        if any(condition.stride(lane) not in (0, -1) for condition in access.guard.conditions) or access.children:
+            return None
+        self._indices.lane = short
+        value = self._load(Read(access.tensor, (shared + short.index,), guard, access.fill))
+        self._indices.lane = lane
+        value = self._writer.shuffled(value, value, [n // times for n in range(lane.extent)])
+        if access.guard.always:
+            return value
+        fill = constant(access.fill, access.dtype, in_memory=True)
+        return self._writer.select(self._indices.guard(access.guard), value, fill)
 
     def _masked(self, kind: str, tensor: Tensor, pointer: Value, mask: Value, fill: Value) -> Value:
         fill = self._writer.widened(fill, mask.lanes)
@@ -193,6 +221,8 @@ class Buffers:
             lanes, stride = max(test.lanes, value.lanes), None
         value = writer.widened(writer.converted("zext", value, element_of(tensor.dtype, in_memory=True)), lanes)
         private = tensor.memory is not Memory.GLOBAL and address.within(tensor.size)
+        if stride == 1 and not private and (count := self._leading_lanes(mask)):
+            return self._store_front(tensor, first, value, count)
         if stride is None or not (mask.always or private):
             pointer = (
                 self.pointer(tensor, first) if stride == 1 else writer.widened(self.pointer(tensor, address), lanes)
@@ -212,6 +242,21 @@ class Buffers:
             ]
         for part, at in parts:
             writer.line(f"  store {part}, {at}, align {tensor.dtype.bytes}")
+
+    def _leading_lanes(self, mask: Guard) -> int | None:
+        """How many lanes a mask keeps, if they are the first and their number is known."""
+        if len(mask.conditions) != 1 or self._indices.lane is None:
+            return None
+        return (mask.conditions[0] + self._indices.lane.index + 1).constant
+
+    def _store_front(self, tensor: Tensor, address: Index, value: Value, count: int) -> None:
+        """In whole pieces: a masked store is slow on some processors, and on others goes lane by lane."""
+        start = 0
+        while start < min(count, value.lanes):
+            length = 1 << (min(count, value.lanes) - start).bit_length() - 1
+            piece = self._writer.shuffled(value, value, list(range(start, start + length)))
+            self._writer.line(f"  store {piece}, {self.pointer(tensor, address + start)}, align {tensor.dtype.bytes}")
+            start += length
 
 
 def _aligned(pointer: Value, tensor: Tensor) -> str:

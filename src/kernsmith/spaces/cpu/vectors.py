@@ -125,15 +125,23 @@ def _share(schedule: Schedule, outer: Sequence[str], chunks: str, threads: int) 
 
 
 def _map(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) -> None:
+    def nearness(var: Var) -> int:
+        steps = (stride(r.tensor, r.indices, var) for r in nest.leaf.reads)
+        return min(filter(None, steps), default=IRREGULAR)
+
+    # A scatter whose lanes lie apart stores them one by one anyway, so it goes in the order of its operands.
+    one_by_one = bool(nest.ordered) and nest.output_stride(lane) != 1
+    if one_by_one:
+        lane = min(reversed(nest.spatial), key=nearness)
     outer = [var.name for var in nest.spatial if var is not lane]
+    if _repeats_elements(nest, lane, lanes):
+        lane = schedule.counter(schedule.fuse(outer.pop(), lane.name))
     # A polynomial is a long chain of dependent steps: more vectors at once keep the units busy.
     costly = is_costly(nest.leaf) and nest.points > 8 * lanes
-    widths = _widths(lane, lanes, most=4 if costly else 2)
-    if nest.ordered and nest.output_stride(lane) != 1:
-        widths = [1]  # A scatter whose lanes lie apart stores them one by one anyway, and would jump between rows.
+    widths = [1] if one_by_one else _widths(lane, lanes, most=4 if costly else 2)
     chunks, vector = schedule.split(lane.name, schedule.choose("width", widths) if threads or costly else widths[0])
-    if nest.ordered and not outer:
-        outer, chunks = [chunks], ""
+    if nest.ordered and (not outer or (one_by_one and nearness(nest.ordered[-1]) < nearness(lane))):
+        outer, chunks = [*outer, chunks], ""
     schedule.reorder(*outer, *names(nest.ordered), *filter(None, [chunks]), vector)
     schedule.bind(vector, "vector")
     if nest.ordered:
@@ -142,6 +150,19 @@ def _map(schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int) ->
         chunks = _share(schedule, outer, chunks, threads)
     if chunks:
         schedule.peel(chunks)
+
+
+def _repeats_elements(nest: Nest, lane: Var, lanes: int) -> bool:
+    """Whether the innermost loop only writes each element a few times over, as upsampling does."""
+    if nest.ordered or len(nest.spatial) < 2 or lane is not nest.spatial[-1] or not nest.leaf.guard.always:
+        return False
+    row, count = nest.spatial[-2], lane.extent
+    if not isinstance(count, int) or count >= lanes or lanes % count or not isinstance(row.extent, int):
+        return False
+    return nest.output_stride(row) == count and all(
+        r.guard.always and lane not in r.variables and flattened(r.indices, r.tensor.shape).stride(row) in (0, 1)
+        for r in nest.leaf.reads
+    )
 
 
 def _transposed(schedule: Schedule, nest: Nest, lanes: int, threads: int) -> bool:

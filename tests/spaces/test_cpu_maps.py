@@ -1,0 +1,30 @@
+"""Maps and scatters that the CPU's space treats apart give NumPy's values, and stay inside their buffers."""
+
+import numpy as np
+import pytest
+
+import kernsmith as ks
+
+
+def guarded(inputs, output):
+    return ks.Executable(ks.compile(ks.function(inputs, [output])).plan, guarded=True)
+
+
+@pytest.mark.parametrize(("width", "times"), [(1, 2), (3, 2), (23, 2), (16, 2), (7, 4), (5, 3)])
+def test_repeating_each_element_fills_whole_vectors_and_any_tail(width, times):
+    array = np.random.default_rng(0).standard_normal((3, width), "float32")
+    x = ks.placeholder(array.shape)
+    repeated = ks.compute((3, width * times), lambda i, j: x[i, j // times] * 2)
+    np.testing.assert_array_equal(guarded([x], repeated)(array), 2 * array.repeat(times, 1))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_last_of_a_scatters_duplicates_wins_along_any_axis(axis):
+    random, shape = np.random.default_rng(axis), (21, 33, 47)
+    base, updates = random.standard_normal((2, *shape), "float32")
+    places = random.integers(0, shape[axis], shape)
+    inputs = [ks.placeholder(shape, array.dtype) for array in (base, places, updates)]
+    got = guarded(inputs, ks.ops.put_along_axis(*inputs, axis))(base, places, updates)
+    for step in range(shape[axis]):
+        np.put_along_axis(base, places.take([step], axis), updates.take([step], axis), axis)
+    np.testing.assert_array_equal(got, base)
