@@ -170,7 +170,7 @@ def _say_growth(name: str, unit: str, small: tuple[int, float, int], large: tupl
     print(f"{name}: {', '.join(figures)}: {large[1] / small[1]:.1f}x the time", flush=True)
 
 
-def growth(count: int = 150) -> None:
+def growth(count: int = 60) -> None:
     for name in GRAPHS:
         _say_growth(name, "nodes", *(_in_fresh_process(_graph_cost, name, n) for n in (count, 10 * count)))
 

@@ -11,7 +11,9 @@ import pytest
 from benchmarks.__main__ import main
 from benchmarks.cases import Case
 from benchmarks.harness import Result, Side, measure
-from benchmarks.suites import attention, random_cases
+from benchmarks.interfaces import INTERFACES
+from benchmarks.jobs import Job
+from benchmarks.suites import attention, layer_cases, random_cases, sampled, through
 from benchmarks.summary import geometric_means, table
 
 SETTINGS = {"target": "cpu", "threads": 1, "seconds": 0, "trials": 0}
@@ -48,6 +50,29 @@ def test_each_operator_means_the_same_in_onnx_and_pytorch(tmp_path):
 
 def test_a_seed_decides_the_shapes():
     assert random_cases(1, 20) == random_cases(1, 20) != random_cases(2, 20)
+
+
+def test_a_sample_is_seeded_and_shared_among_the_interfaces():
+    cases = through(layer_cases(0), list(INTERFACES))
+    assert sampled(cases, 10, 1) == sampled(cases, 10, 1) != sampled(cases, 10, 2)
+    assert sorted(case.interface for case in sampled(cases, 10, 1)) == sorted([*INTERFACES] * 2)
+
+
+def test_a_layer_is_right_through_its_exported_library(tmp_path):
+    case = next(case for case in layer_cases(0) if case.name == "linear, tiny, batch 1")
+    expected = case.reference()
+    [call] = INTERFACES["library"](Job(**case.write(tmp_path, expected.shape), **SETTINGS)).calls
+    np.testing.assert_allclose(call(), expected, atol=1e-5)
+
+
+def test_an_untuned_side_has_a_ratio_of_its_own():
+    times = {"tuned well": (1, 8, 2), "even": (2, 2, 2)}
+    results = {
+        case: {side: Result(seconds=time) for side, time in zip(("kernsmith", "untuned", "a"), row, strict=True)}
+        for case, row in times.items()
+    }
+    assert geometric_means(results)["best peer, untuned"] == (pytest.approx(0.5), 2)
+    assert table(results).index("| tuned well") < table(results).index("| even")
 
 
 def test_the_summary_puts_failures_and_the_worst_ratio_first():

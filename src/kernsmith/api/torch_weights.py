@@ -48,7 +48,7 @@ def needs_copy(weight: torch.Tensor) -> bool:
 def _words(weight: torch.Tensor) -> NDArray[np.uint32]:
     """The aligned words that the weight lies in. What little they add at its ends is on the same pages."""
     first, end = weight.data_ptr() // 4, (weight.data_ptr() + weight.nbytes + 3) // 4
-    return np.frombuffer((ctypes.c_uint32 * (end - first)).from_address(4 * first), np.uint32)
+    return np.frombuffer(memoryview((ctypes.c_uint32 * (end - first)).from_address(4 * first)), np.uint32)
 
 
 def worth_packing(module: Module, weights: Set[Tensor]) -> set[Tensor]:
