@@ -18,9 +18,8 @@ from kernsmith.spaces.gpu.copies import by_box, by_threads, is_box, operands, pa
 from kernsmith.spaces.gpu.engines import Engine, engines
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, load_quads, on_tensor_cores, on_threads
-from kernsmith.spaces.gpu.plans import RESERVED_BYTES
 from kernsmith.spaces.gpu.rows import inside
-from kernsmith.spaces.gpu.tiles import bind_all, ceil_power, tensor_bytes
+from kernsmith.spaces.gpu.tiles import bind_all, ceil_power, shared_room, tensor_bytes
 from kernsmith.spaces.groups import Group, take_epilogue
 from kernsmith.spaces.nest import Nest, names, size
 from kernsmith.targets.atoms import WARP
@@ -81,7 +80,7 @@ def _tiles(gpu: Gpu, engine: Engine, chain: _Chain, heads: int) -> list[tuple[in
             return 4 * (depth * (m + n + 8) + n * (width + 4) + 4 * m * n + 2 * m * width)
         return 2 * (m * depth + 2 * n * (depth + width))
 
-    room = gpu.max_shared_bytes - RESERVED_BYTES
+    room = shared_room(gpu)
     fitting = [(m, min(n, keys)) for m, n in TILES[engine.family] if shared_bytes(m, n) <= room]
     # The sums of a large block must fit its share of the registers.
     fitting = [(m, n) for m, n in fitting if m <= 128 or (width <= 64 and 2 * m + WARP <= gpu.max_threads)]
@@ -201,7 +200,7 @@ def _in_registers(
         on_tensor_cores(schedule, gpu, engine, inner, _shape(schedule, inner), teams)
     for stage in others:
         _as_fragments(schedule, Nest.of(schedule, stage, item))
-    room = (gpu.max_shared_bytes - RESERVED_BYTES - sizes[item]) // max(sizes[stream], 1)
+    room = (shared_room(gpu) - sizes[item]) // max(sizes[stream], 1)
     schedule.pipeline(stream, schedule.choose("stages", [min(stages, room) for stages in (2, 3, 4)]))
     if bulk:
         schedule.specialise_warps(item)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 
 from kernsmith.ir.expr import Read
+from kernsmith.ir.size import round_up
 from kernsmith.schedule import Schedule
 from kernsmith.schedule.memory import PANEL_ROWS
 from kernsmith.spaces.gpu.copies import by_box, by_threads, operands, padded, swizzled
@@ -18,9 +19,9 @@ from kernsmith.spaces.gpu.cuts import Cut, cut
 from kernsmith.spaces.gpu.engines import Engine, engines, thread_count, thread_tile, warp_grid
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, in_runs, load_quads, on_tensor_cores, on_threads
-from kernsmith.spaces.gpu.plans import RESERVED_BYTES, Plan, is_weight, plans, sums_bytes
 from kernsmith.spaces.gpu.reductions import reduction
-from kernsmith.spaces.gpu.tiles import bind_all, fused
+from kernsmith.spaces.gpu.tiles import bind_all, fused, shared_room
+from kernsmith.spaces.gpu.tilings import Tiling, is_weight, sums_bytes, tilings
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, names, size
 from kernsmith.targets.atoms import has_atom
@@ -29,8 +30,8 @@ from kernsmith.targets.hardware import Gpu
 SKINNY = 4  # With no more rows than this, a product is bound by memory even without tensor cores.
 
 
-def ranked_engines(schedule: Schedule, gpu: Gpu, nest: Nest) -> dict[Engine, list[tuple[float, Plan]]]:
-    return {engine: ranked for engine in engines(gpu, nest.leaf) if (ranked := plans(schedule, gpu, nest, engine))}
+def ranked_engines(schedule: Schedule, gpu: Gpu, nest: Nest) -> dict[Engine, list[tuple[float, Tiling]]]:
+    return {engine: ranked for engine in engines(gpu, nest.leaf) if (ranked := tilings(schedule, gpu, nest, engine))}
 
 
 def contraction(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str]) -> None:
@@ -47,8 +48,8 @@ def contraction(schedule: Schedule, gpu: Gpu, stage: str, epilogue: Sequence[str
         reduction(schedule, gpu, stage, epilogue)
         return
     engine = options[name]
-    plan = Plan(*schedule.choose("tile", [tuple(plan) for _, plan in found[engine]]))
-    _Kernel(schedule, gpu, engine, cut(schedule, engine, stage, plan)).schedule(plan.split, epilogue)
+    tiling = Tiling(*schedule.choose("tile", [tuple(tiling) for _, tiling in found[engine]]))
+    _Kernel(schedule, gpu, engine, cut(schedule, engine, stage, tiling)).schedule(tiling.split, epilogue)
 
 
 class _Kernel:
@@ -58,7 +59,7 @@ class _Kernel:
         self._schedule, self._gpu, self._engine, self._cut = schedule, gpu, engine, tiles
         self._threads = thread_count(gpu, engine, *tiles.shape)
         self._has_weights = any(is_weight(schedule, value) for value in operands(schedule, tiles.stage))
-        self._room = gpu.max_shared_bytes - RESERVED_BYTES
+        self._room = shared_room(gpu)
 
     def _extent(self, loop: str) -> int:
         return size([self._schedule.counter(loop)])
@@ -120,7 +121,7 @@ class _Kernel:
         length = size([term])
         if tiles.form.bulk and not all(isinstance(v, Read) and any(i.var is term for i in v.indices) for v in values):
             options = [n for n in options if length % n == 0 or n == engine.terms]
-        options.sort(key=lambda n: math.ceil(length / n) * n > 1.35 * math.ceil(length / engine.terms) * engine.terms)
+        options.sort(key=lambda n: round_up(length, n) > 1.35 * round_up(length, engine.terms))
         depth = schedule.choose("terms_a_step", options[:3])
         return depth, depth * each
 

@@ -12,8 +12,8 @@ from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, warp_grid
 from kernsmith.spaces.gpu.multiply import INTERLEAVED, interleave
-from kernsmith.spaces.gpu.plans import Cover, Edge, Form, Plan, form_of, is_weight, longest
 from kernsmith.spaces.gpu.tiles import aligned_width, fused
+from kernsmith.spaces.gpu.tilings import Cover, Edge, Form, Tiling, form_of, is_weight, longest
 from kernsmith.spaces.nest import Nest, is_constant, names, size, stride
 from kernsmith.targets.atoms import VECTOR_BYTES
 
@@ -41,13 +41,13 @@ class Cut:
     early: list[str]  # New stages that come before it.
 
 
-def cut(schedule: Schedule, engine: Engine, stage: str, plan: Plan) -> Cut:
-    form = form_of(schedule, stage, Nest.of(schedule, stage).sides()[plan.side], engine)
-    covers = list(map(Edge.cover, form.edges, (plan.rows, plan.columns), engine.granules))
-    interleaved = _interleaved(schedule, engine, stage, plan, covers)
+def cut(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling) -> Cut:
+    form = form_of(schedule, stage, Nest.of(schedule, stage).sides()[tiling.side], engine)
+    covers = list(map(Edge.cover, form.edges, (tiling.rows, tiling.columns), engine.granules))
+    interleaved = _interleaved(schedule, engine, stage, tiling, covers)
     early = [name for name in schedule.rewrite(stage, "split_precision") if name != stage] if engine.split else []
     nest = Nest.of(schedule, stage)
-    sides = nest.sides()[plan.side]
+    sides = nest.sides()[tiling.side]
     both, last = (sides.rows, sides.columns), len(sides.depth) - engine.split
     depth, pair = sides.depth[:last], sides.depth[last:]
     moving = max(nest.leaf.reads, key=lambda r: (not is_constant(schedule, r.tensor), nest.footprint(r)))
@@ -92,14 +92,14 @@ def cut(schedule: Schedule, engine: Engine, stage: str, plan: Plan) -> Cut:
     )
 
 
-def _interleaved(schedule: Schedule, engine: Engine, stage: str, plan: Plan, covers: Sequence[Cover]) -> bool:
+def _interleaved(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling, covers: Sequence[Cover]) -> bool:
     """Weights can be packed in any order, so let theirs be the one in which results leave tensor cores as vectors."""
     nest = Nest.of(schedule, stage)
-    *others, columns = nest.sides()[plan.side].columns
+    *others, columns = nest.sides()[tiling.side].columns
     rows, width = (cover.points for cover in covers)
     weights = all(is_weight(schedule, value) for value in operands(schedule, stage) if columns in value.variables)
     fixed = all(isinstance(var.extent, int) for var in (columns, *nest.reduced))
-    if engine.family == "fma" or engine.split or plan.split > 1 or others or not weights or not fixed:
+    if engine.family == "fma" or engine.split or tiling.split > 1 or others or not weights or not fixed:
         return False
     each = width // (warp_grid(rows, width)[1] if engine.family == "mma" else 1)
     if math.gcd(size([columns]), each) % INTERLEAVED or nest.output_stride(columns) != 1:

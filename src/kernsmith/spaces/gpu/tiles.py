@@ -13,6 +13,11 @@ from kernsmith.targets.hardware import Gpu
 
 RESIDENT_THREADS = 1024  # On each processor: about what it takes to hide the latency of memory.
 MAX_UNROLLED = 16
+RESERVED_BYTES = 3072  # Of shared memory: barriers, and the alignment of buffers.
+
+
+def shared_room(gpu: Gpu) -> int:
+    return gpu.max_shared_bytes - RESERVED_BYTES
 
 
 def ceil_power(count: int) -> int:

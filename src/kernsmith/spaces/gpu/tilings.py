@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 from kernsmith.ir.expr import Expr, Read, reads
 from kernsmith.ir.index import Var
+from kernsmith.ir.size import round_up
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, cycles, thread_count
-from kernsmith.spaces.gpu.tiles import ceil_power
+from kernsmith.spaces.gpu.tiles import ceil_power, shared_room
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
 from kernsmith.targets.atoms import MAX_BOX
 from kernsmith.targets.hardware import Gpu
 
-MAX_PLANS = 24
-RESERVED_BYTES = 3072  # Of shared memory: barriers, and the alignment of buffers.
+MAX_TILINGS = 24
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     side: int  # Which of the contraction's `sides`.
     rows: int  # The most in a tile.
     columns: int
@@ -52,8 +52,8 @@ class Edge:
         granule = max(granule, 16 * self.turned)
         if self.patched:
             count, shape = _patch(tuple(size([var]) for var in self.loops), most, MAX_BOX // self.step)
-            return Cover(count, shape, math.ceil(math.prod(shape) / granule) * granule)
-        most = min(math.ceil(most / granule) * granule, MAX_BOX // self.step)
+            return Cover(count, shape, round_up(math.prod(shape), granule))
+        most = min(round_up(most, granule), MAX_BOX // self.step)
         points = max(min(most, ceil_power(size(self.loops))), granule)
         return Cover(math.ceil(size(self.loops) / points), (points,), points)
 
@@ -91,7 +91,7 @@ def is_weight(schedule: Schedule, value: Expr) -> bool:
 def form_of(schedule: Schedule, stage: str, sides: Sides, engine: Engine) -> Form:
     values, term = [value for value in operands(schedule, stage) if reads(value)], longest(sides.depth)
     length = size([term])
-    along_one = length >= 0.7 * math.ceil(length / engine.terms) * engine.terms and length >= min(8, size(sides.depth))
+    along_one = length >= 0.7 * round_up(length, engine.terms) and length >= min(8, size(sides.depth))
     along_one &= all(isinstance(value, Read) for value in values) or len(sides.depth) == 1
     if engine.family == "fma":
         return Form((Edge(sides.rows), Edge(sides.columns)), along_one)
@@ -134,10 +134,10 @@ def sums_bytes(nest: Nest, rows: int, columns: int) -> int:
     return (rows + 8) * (columns + 8) * nest.leaf.targets[0].dtype.bytes
 
 
-def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tuple[float, Plan]]:
-    """The plans that fit the target, each with its modelled time, best first."""
-    found: dict[tuple[object, ...], tuple[float, Plan]] = {}
-    room = gpu.max_shared_bytes - RESERVED_BYTES
+def tilings(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tuple[float, Tiling]]:
+    """The tilings that fit the target, each with its modelled time, best first."""
+    found: dict[tuple[object, ...], tuple[float, Tiling]] = {}
+    room = shared_room(gpu)
     widest = max(value.dtype.bytes for value in operands(schedule, nest.name))
     for side, sides in enumerate(nest.sides()):
         if not sides.rows:
@@ -158,5 +158,5 @@ def plans(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tupl
                 worthwhile = depth >= 8 * engine.terms * split and tiles * split <= 4 * gpu.processors
                 if split == 1 or (worthwhile and (split > gpu.max_cluster or sums_bytes(nest, *shape) <= room)):
                     time = cycles(gpu, engine, tiles, shape, depth, split, gathers) * (1.1 if scattered else 1)
-                    found.setdefault((side, down, across, split), (time, Plan(side, *most, split)))
-    return sorted(found.values())[:MAX_PLANS]
+                    found.setdefault((side, down, across, split), (time, Tiling(side, *most, split)))
+    return sorted(found.values())[:MAX_TILINGS]
