@@ -52,6 +52,7 @@ def arithmetic(x):
         F.gelu(x, approximate="tanh"),
         F.leaky_relu(x, 0.2),
         y.log10(),
+        torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15),
         torch.atan2(x, x.flip(0)),
         torch.atan2(x.round(), x.flip(0).round() / (x > -1)).nan_to_num(7),
         torch.bucketize(x.round(), torch.tensor([-1, 0, 0.5])),

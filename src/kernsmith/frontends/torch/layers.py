@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from kernsmith import ops
+from kernsmith import lang, ops
 from kernsmith.frontends.torch.arithmetic import vector_norm
 from kernsmith.ir.errors import Error
 from kernsmith.lang import Tensor
+from kernsmith.ops.elementwise import elementwise
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -159,6 +160,16 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
     )
 
 
+def _fake_quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int) -> tuple[Tensor, None]:
+    # PyTorch multiplies by the inverse, in float32, which settles some ties otherwise than dividing would.
+    inverse = float(1 / np.float32(scale))
+
+    def rounded(value: lang.Value) -> lang.Value:
+        return lang.clip(lang.rint(value * inverse), low - zero_point, high - zero_point) * scale
+
+    return elementwise(rounded, x, name="fake_quantize"), None
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "matmul"), ops.matmul),
     "addmm": _addmm,
@@ -173,6 +184,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "layer_norm": _layer_norm,
     "native_layer_norm": lambda *arguments: (_layer_norm(*arguments), None, None),
     "native_group_norm": _native_group_norm,
+    "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
     "_cdist_forward": _distances,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
