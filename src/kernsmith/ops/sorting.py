@@ -87,9 +87,8 @@ def _merged(blocks: Tensor, run: int, name: str) -> Tensor:
         # Clamped reads cost far less than guarded ones, where every lane reads from a place of its own.
         wins = rows[(*at[:-1], lang.clamp(own, length))] < rows[(*at[:-1], lang.clamp(rival, length))]
         has_no_rival = (before - taken >= run) | (rival >= length)
-        return low + step * lang.sum(
-            ((taken <= lang.minimum(before, run)) & (has_no_rival | wins)).astype(counter), probe
-        )
+        is_before = (taken <= lang.minimum(before, run)) & (has_no_rival | wins)
+        return low + step * lang.sum(is_before.astype(counter), probe)
 
     steps = [1]
     while steps[0] * _PROBES <= run:
