@@ -114,10 +114,12 @@ def test_a_worker_whose_device_is_spoilt_is_replaced_and_one_that_only_refuses_i
 
         def process_after(error):
             with pytest.raises(ks.Error, match="the context is gone"):
-                worker.call("exec", f"from kernsmith.tune.errors import *; raise {error}('the context is gone')", {})
+                worker.call(
+                    "exec", f"from {error.__module__} import *; raise {error.__name__}('the context is gone')", {}
+                )
             return worker.call("eval", "__import__('os').getpid()", {})
 
-        assert process_after("ScheduleError") == process_after("Error") != process_after("TrialError")
+        assert process_after(ks.ScheduleError) == process_after(ks.Error) != process_after(TrialError)
 
 
 def test_with_fewer_trials_than_tasks_compiling_names_the_defaults(caplog):
