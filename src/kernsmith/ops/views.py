@@ -216,9 +216,7 @@ def pad(
     axes = [axis for axis, width in enumerate(widths) if tuple(width) != (0, 0)]
     narrow = all(at_most(0, side) and at_most(side + 1, x.shape[axis]) for axis in axes for side in widths[axis])
     if mode != "constant" and narrow and axes:
-        for axis in reversed(axes):
-            x = _bordered(x, axis, *widths[axis], mode, name)
-        return x
+        return _bordered(x, axes[-1], widths, mode, name)
 
     def padded(*at: Value) -> Value:
         if mode != "constant":
@@ -226,7 +224,11 @@ def pad(
         source = [i - before for i, (before, _) in zip(at, widths, strict=True)]
         return lang.where(inside(source, x.shape), x.get(source), element(value, ()).astype(x.dtype))
 
-    return lang.compute([n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)], padded, name)
+    return lang.compute(_padded_shape(x, widths), padded, name)
+
+
+def _padded_shape(x: Tensor, widths: Sequence[tuple[Extent, Extent]]) -> list[Extent]:
+    return [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
 
 
 def inside(indices: Sequence[Value], shape: Shape) -> Value:
@@ -245,21 +247,25 @@ def flat_position(indices: Sequence[Value], shape: Shape) -> Value:
     return position
 
 
-def _bordered(x: Tensor, axis: int, before: Extent, after: Extent, mode: str, name: str) -> Tensor:
-    """Borders narrower than the axis are pieces under guards, so the middle is a plain copy."""
+def _bordered(x: Tensor, axis: int, widths: Sequence[tuple[Extent, Extent]], mode: str, name: str) -> Tensor:
+    """Along the last padded axis, narrow borders are pieces under guards, so the middle of a row is a plain copy."""
     length = x.shape[axis]
 
     def element_at(*at: Value) -> Value:
-        i = at[axis] - before
+        i = at[axis] - widths[axis][0]
+        row = [
+            place if tuple(width) == (0, 0) else _folded(place, extent, width, mode)
+            for place, extent, width in zip(at, x.shape, widths, strict=True)
+        ]
         ends: dict[str, tuple[Scalar, Scalar]] = {
             "edge": (0, length - 1),
             "reflect": (-i, -i + (2 * length - 2)),
             "wrap": (i + length, i - length),
         }
-        low, middle, high = (x.get(replaced(at, axis, place)) for place in (ends[mode][0], i, ends[mode][1]))
+        low, middle, high = (x.get(replaced(row, axis, place)) for place in (ends[mode][0], i, ends[mode][1]))
         return lang.where(i < 0, low, lang.where(i < length, middle, high))
 
-    return lang.compute(replaced(x.shape, axis, length + before + after), element_at, name)
+    return lang.compute(_padded_shape(x, widths), element_at, name)
 
 
 def _folded(position: Value, extent: Extent, widths: tuple[Extent, Extent], mode: str) -> Scalar:
