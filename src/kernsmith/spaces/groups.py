@@ -12,7 +12,7 @@ from kernsmith.ir.program import Leaf, Program, leaves
 from kernsmith.ir.size import typical
 from kernsmith.schedule import Schedule
 from kernsmith.schedule.tree import readers, writers
-from kernsmith.spaces.nest import Nest, size
+from kernsmith.spaces.nest import IRREGULAR, Nest, size
 
 MAX_INLINED_NODES = 150
 MAX_COMPOSED_TERMS = 50_000
@@ -177,6 +177,19 @@ def _producers(
     if not settled:
         return (), {}
     return tuple(rows), {name: tuple(follows[row] for row in rows) for name, follows in places.items()}
+
+
+def lay_out_as_written(schedule: Schedule, group: Group) -> None:
+    """Where an epilogue turns a product's result, give that its order, so that a space sees where the sums go."""
+    if not group.epilogue or not (root := Nest.of(schedule, group.root)).sides():
+        return
+    writer = Nest.of(schedule, group.epilogue[0])
+    access = next(access for access in writer.leaf.reads if access.tensor in root.leaf.targets)
+    steps = [writer.output_stride(index.var) if index.var else IRREGULAR for index in access.indices]
+    order = sorted(range(len(steps)), key=lambda axis: -steps[axis])
+    if order[-1] != len(steps) - 1 and steps[order[-1]] == 1 and access.indices[-1].var:
+        with schedule.attempt():
+            schedule.set_layout(group.root, order)
 
 
 def take_epilogue(schedule: Schedule, epilogue: Sequence[str], at: str) -> list[str]:

@@ -14,6 +14,7 @@ from kernsmith.ir.size import greatest, typical
 from kernsmith.schedule import Schedule
 
 IRREGULAR = 1 << 40  # The stride of a read that jumps about.
+LONG_RUN = 128  # So many columns fill tiles with little waste.
 
 
 def size(loops: Iterable[Var]) -> int:
@@ -98,6 +99,10 @@ class Nest:
             if 0 < len(right) < len(operands):
                 columns = [var for var in self.spatial if users[var] == right]
                 rows = [var for var in self.spatial if not users[var] & right]
+                # Where a result's rows come between long runs of its columns, each run is a matrix of its own.
+                step = min(map(self.output_stride, rows), default=IRREGULAR)
+                run = [var for var in columns if self.output_stride(var) < step]
+                columns = run if size(run) >= LONG_RUN else columns
                 batch = [var for var in self.spatial if var not in columns and var not in rows]
                 on_right = _direct_reads(*(operands[n] for n in sorted(right)))
                 on_left = [access for access in _direct_reads(*operands) if access not in on_right]

@@ -9,7 +9,7 @@ from kernsmith.spaces.cpu.products import ranked_sides
 from kernsmith.spaces.cpu.rows import inner_stages, rows
 from kernsmith.spaces.cpu.vectors import vectorise
 from kernsmith.spaces.cpu.winograd import algorithms, winograd
-from kernsmith.spaces.groups import Group, Recurrent, groups
+from kernsmith.spaces.groups import Group, Recurrent, groups, lay_out_as_written
 from kernsmith.spaces.nest import Nest, split_by_digits
 from kernsmith.targets.hardware import Cpu
 
@@ -44,6 +44,7 @@ def cpu_space(schedule: Schedule, cpu: Cpu) -> None:
 
 
 def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:
+    lay_out_as_written(schedule, group)
     if (nest := Nest.of(schedule, group.root)).sides():
         round_operands(schedule, cpu, nest)
     nest = Nest.of(schedule, group.root)

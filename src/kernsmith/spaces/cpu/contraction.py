@@ -43,6 +43,7 @@ from kernsmith.targets.hardware import Cpu
 
 SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 ITEMS_A_THREAD = 8  # Enough that a thread which falls behind can be relieved.
+ALIASED_STRIDE = 256  # In elements.
 ROWS_A_PACKING = 128  # With fewer, packing a block of columns is a large part of using it.
 
 
@@ -71,7 +72,9 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
         tallest = MAX_TAIL_LENGTHS  # Each length that a run-time tail can have gets code of its own.
     lanes, spare = lanes_for(cpu, nest.leaf), int(dot is not None and not dot.accumulates)
     tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, size(sides.rows), size(sides.columns), tallest, spare))
-    turned = nest.output_stride(sides.columns[-1]) != 1
+    # Lanes that lie apart in the result are stored one by one, unless they would share a few sets of the cache.
+    crowded = (apart := nest.output_stride(sides.columns[-1])) % ALIASED_STRIDE == 0
+    turned = apart != 1 and schedule.choose("turn_in_scratch", [crowded, not crowded])
     divides = -size(sides.rows[-1:]) % tile.rows < 0.03 * size(sides.rows[-1:])
     whole_rows = len(sides.rows) > 1 and schedule.choose("whole_rows", [divides, not divides])
     loops = tiled(schedule, nest, sides, tile, whole_rows, terms)

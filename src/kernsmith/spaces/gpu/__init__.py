@@ -8,7 +8,7 @@ from kernsmith.spaces.gpu.contraction import SKINNY, contraction
 from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.rows import recurrent, rows
 from kernsmith.spaces.gpu.winograd import algorithms, winograd
-from kernsmith.spaces.groups import Group, Recurrent, epilogue_of, groups
+from kernsmith.spaces.groups import Group, Recurrent, epilogue_of, groups, lay_out_as_written
 from kernsmith.spaces.nest import Nest, size, split_by_digits
 from kernsmith.targets.hardware import Gpu
 
@@ -18,6 +18,7 @@ def gpu_space(schedule: Schedule, gpu: Gpu) -> None:
         if isinstance(group, Recurrent):
             recurrent(schedule, gpu, group)
         elif not group.producers:
+            lay_out_as_written(schedule, group)
             _single(schedule, gpu, group.root, group.epilogue)
         elif not (attention if _multiplies(schedule, group) else rows)(schedule, gpu, group):
             _one_by_one(schedule, gpu, [*group.producers, group.root, *group.epilogue])
