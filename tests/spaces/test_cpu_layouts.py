@@ -34,3 +34,16 @@ def test_lanes_along_the_channels_reach_their_planes_either_way(in_scratch):
     executable, (trace,) = compiled_with(module, "cpu", default_space, decide)
     assert "turn_in_scratch" in [decision.name for decision in trace.decisions]
     assert_matches_reference(executable, module)
+
+
+def test_a_left_operand_that_lies_along_the_rows_is_packed_into_strips():
+    x = ks.placeholder((150, 101))
+    weights = ks.constant(np.random.default_rng(0).standard_normal((150, 37), "float32"))
+    module = ks.function([x], [ks.ops.matmul(x, weights, transpose_a=True)])
+
+    def decide(name, options):
+        return {"columns": 0, "pack_strips": True}.get(name, options[0])
+
+    executable, (trace,) = compiled_with(module, "cpu", default_space, decide)
+    assert "pack_strips" in [decision.name for decision in trace.decisions]
+    assert_matches_reference(executable, module)

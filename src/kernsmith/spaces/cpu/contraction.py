@@ -122,6 +122,10 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
                 order = panels if place == "whole" else [x for x in panels if x not in (*grid, *passes, at)]
                 copy_at = None if place == "whole" else at
                 vectorise(schedule, cpu, pack(schedule, stage, access.tensor.name, copy_at, order), copy_at)
+        elif _lies_across(cpu, nest, sides, access) and not dot:
+            repays = size(sides.columns) >= 16 * tile.columns
+            if schedule.choose("pack_strips", [repays, not repays]):
+                vectorise(schedule, cpu, pack(schedule, stage, access.tensor.name, None, strips))
 
     at = streamed if blocking.holds_rows else (passes or grid)[-1]
     if not dot and (converting := conversion_steps(nest.leaf, sides.right)) and packs_free(schedule, sides.right[0]):
@@ -235,6 +239,12 @@ def _finish_from_scratch(schedule: Schedule, cpu: Cpu, stage: str, item: str, ep
             schedule.fuse(*columns)
             vectorise(schedule, cpu, name, item)
     return late
+
+
+def _lies_across(cpu: Cpu, nest: Nest, sides: Sides, access: Read) -> bool:
+    """Whether a large left operand lies along the rows, so that each step of a tile takes a little of a new line."""
+    plain = bool(sides.rows) and access.guard.always and not access.children and len(sides.depth) == 1
+    return plain and contiguous(access, sides.rows) and nest.footprint(access) // size(sides.batch) > cpu.l1_bytes
 
 
 def _places(cpu: Cpu, nest: Nest, sides: Sides, access: Read, again: bool, in_words: bool) -> list[str]:
