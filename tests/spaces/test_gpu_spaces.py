@@ -223,3 +223,35 @@ def test_the_longest_rows_of_causal_attention_start_first():
     last = schedule.stages[-1]
     first = {schedule.counter(loop): Index.of(0) for loop in schedule.loops(last)}
     assert schedule.stage(last).indices[1].substituted(first).constant >= 1024 - 256
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_causal_mask_that_is_added_skips_blocks_too(dtype):
+    q = ks.placeholder((2, 200, 32), dtype)
+    products = ks.ops.matmul(q, q, transpose_b=True)
+
+    def masked(head, i, j):
+        return products[head, i, j] * 0.125 + ks.where(j > i, -np.inf, 0.0).astype(dtype)
+
+    module = ks.function([q], [ks.ops.matmul(ks.ops.softmax(ks.compute(products.shape, masked), -1), q)])
+    (task,) = ks.extract_tasks(module, HOPPER)
+    assert "reverse" in str(default_schedule(task, ks.Target(HOPPER)).trace)
+    assert_matches_reference(ks.compile(module), module)
+
+
+def test_what_other_blocks_of_a_cluster_read_is_not_fetched_ahead():
+    def space(stages):
+        def schedule_it(schedule):
+            (stage,) = schedule.stages
+            rows, terms = schedule.loops(stage)
+            schedule.factor_reduction(stage, [terms], rows, "shared")
+            schedule.bind(terms, "cluster")
+            schedule.pipeline(rows, stages)
+
+        return schedule_it
+
+    x = ks.placeholder((9, 4))
+    module = ks.function([x], [ks.ops.sum(x, 1)])
+    plain, pipelined = (planned(module, HOPPER, space(stages)).kernels[0].source for stages in (1, 3))
+    assert "in_block" in plain
+    assert pipelined == plain

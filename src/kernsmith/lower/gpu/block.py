@@ -123,7 +123,7 @@ def _roles(
     trees = [part for tree in distributed(trees, team) for part in explicit(tree)]
     trees, views = across_cluster(in_registers(trees, {team.thread, team.rank}), team.rank)
     roles = specialised(trees, team, eager)
-    roles.consumers, rings = pipelined(roles.consumers)
+    roles.consumers, rings = pipelined(roles.consumers, {*views.values()})
     roles.rings |= rings
     return roles, views
 

@@ -33,8 +33,11 @@ def ringed(body: Sequence[Tree], tensors: Sequence[Tensor], stages: int, slot: I
     return relocated(body, moved, lambda r: replace(r, indices=(slot, flattened(r.indices, r.tensor.shape))))
 
 
-def pipelined(trees: Sequence[Tree]) -> tuple[tuple[Tree, ...], set[Tensor]]:
-    """The trees with their pipelines written out, and the rings whose accesses those order."""
+def pipelined(trees: Sequence[Tree], exposed: set[Tensor]) -> tuple[tuple[Tree, ...], set[Tensor]]:
+    """The trees with their pipelines written out, and the rings whose accesses those order.
+
+    A pipeline orders only its own block, so the `exposed` tensors, which other blocks read, are not fetched ahead.
+    """
     everything = leaves(*trees)
     written = {tensor for leaf in everything for tensor in leaf.targets}
     rings: set[Tensor] = set()
@@ -45,7 +48,9 @@ def pipelined(trees: Sequence[Tree]) -> tuple[tuple[Tree, ...], set[Tensor]]:
             return False
         users = [user for user in everything if any(r.tensor in leaf.targets for r, _ in accesses(user))]
         private = set(users) <= set(leaves(loop)) and sum(user.targets == leaf.targets for user in users) == 1
-        return private and written.isdisjoint(access.tensor for access in leaf.reads)
+        return (
+            private and exposed.isdisjoint(leaf.targets) and written.isdisjoint(access.tensor for access in leaf.reads)
+        )
 
     def rebuilt(tree: Tree) -> Tree:
         if isinstance(tree, Leaf):

@@ -25,7 +25,7 @@ from kernsmith.lower.gpu.effects import Issue, barrier, instruction, ordering
 from kernsmith.lower.gpu.exchange import Team
 from kernsmith.lower.gpu.pipelines import ringed
 
-WAIT = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }"
+WAIT = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
 ARRIVE = "mbarrier.arrive.shared::cta.b64 _, [%0];"
 ARRIVE_IN = (
     "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
