@@ -54,7 +54,8 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
     Whenever the maximum rises, the sums so far are scaled down. Blocks whose terms are all masked are skipped.
     With `narrow`, an exponential that multiplies a half type is rounded to it, as tensor cores need.
     """
-    program = _scores_widened(program, find_leaf(program, stage)[0])
+    for prepared in (_scores_widened, _mask_selected):
+        program = prepared(program, find_leaf(program, stage)[0])
     peak, path = find_leaf(program, stage)
     if peak.reducer is None or peak.reducer.op is not Op.MAX or len(peak.reduced) != 1:
         raise ScheduleError(f"cannot stream {stage}: it must be a maximum over one axis")
@@ -188,6 +189,17 @@ def _scores_widened(program: Program, peak: Leaf) -> Program:
     for user in readers(program, [half]):
         program = replaced(program, user.name, user.rewritten(narrowed).rewritten(kept))
     return replaced(program, maker.name, replace(maker, targets=(wide,), values=(_wide(maker.values[0]),)))
+
+
+def _mask_selected(program: Program, peak: Leaf) -> Program:
+    """Where positions decide whether minus infinity is added to a score, select it: masked blocks are then skipped."""
+    if (maker := _map_of(program, peak.values[0])) is not None:
+        match maker.values[0]:
+            case Apply(Op.ADD, (score, Apply(Op.SELECT, (Holds() as masked, Const(low) as lowest, Const(0))))):
+                if low == score.dtype.limits[0]:
+                    value = select(apply(Op.NOT, masked), score, lowest)
+                    return replaced(program, maker.name, replace(maker, values=(value,)))
+    return program
 
 
 def _wide(value: Expr) -> Expr:
