@@ -13,11 +13,11 @@ from kernsmith.targets.atoms import WARP, has_atom, operand_of
 from kernsmith.targets.hardware import Gpu
 
 WARPGROUP = 4 * WARP
-# In cycles of one processor.
-SECOND_KERNEL = 3500
-CLUSTER_EXCHANGE = 1200
-BYTES_A_CYCLE = 56  # That one processor can take from the second-level cache, when few others do.
-CROWDED_BYTES_A_CYCLE = 30
+# In cycles of one processor, fitted to float16 products and convolutions on an H100.
+SECOND_KERNEL = 2000
+CLUSTER_EXCHANGE = 330
+BYTES_A_CYCLE = 90  # That one processor can take from the second-level cache, when few others do.
+CROWDED_BYTES_A_CYCLE = 44
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,6 @@ def cycles(gpu: Gpu, engine: Engine, tiles: int, shape: tuple[int, int], depth: 
     fetch = (rows + columns) * engine.dtype.bytes * (1 + engine.split) / rate + gathers / 4
     compute = engine.step_cycles(gpu, rows, columns)
     loop = math.ceil(depth / split) * (max(compute, fetch) + 0.2 * min(compute, fetch))
-    ending = 150 + rows * columns * (1 / 14 + (split > 1) / 8)
+    ending = 150 + rows * columns * (1 / 6 + (0 if split == 1 else 1 / 4 if clustered else 5 / 8))
     joining = 0 if split == 1 else CLUSTER_EXCHANGE if clustered else SECOND_KERNEL
     return load * (loop + ending) + joining + engine.split * SECOND_KERNEL

@@ -154,6 +154,7 @@ def tilings(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tu
             if two_steps > room or thread_count(gpu, engine, *shape) > gpu.max_threads:
                 continue
             gathers = sum(points for points, edge in zip(shape, form.edges, strict=True) if edge.gathered)
+            gathers *= 1 + engine.split
             for split in SPLITS if fixed else SPLITS[:1]:
                 worthwhile = depth >= 8 * engine.terms * split and tiles * split <= 4 * gpu.processors
                 if split == 1 or (worthwhile and (split > gpu.max_cluster or sums_bytes(nest, *shape) <= room)):

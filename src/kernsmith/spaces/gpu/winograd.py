@@ -20,7 +20,7 @@ MEMORY_BYTES_A_CYCLE = 12  # For each processor.
 
 
 def algorithms(schedule: Schedule, gpu: Gpu, nest: Nest) -> list[int]:
-    """The tile sizes of Winograd's rewrite that are worth trying, and 0 for none, fastest first."""
+    """0 for no rewrite, and then the tile sizes of Winograd's that are worth trying."""
     window = constant_window(schedule, nest, FEWEST_CHANNELS)
     if window is None or any(access.dtype.bytes < 4 for access in nest.leaf.reads):
         return [0]
@@ -30,17 +30,13 @@ def algorithms(schedule: Schedule, gpu: Gpu, nest: Nest) -> list[int]:
     channels, features = size(window.channels), size(window.features)
 
     def cycles(tile: int) -> float:
-        if not tile:
-            return direct
         tiles, points = tile_count(window, tile), window.points(tile)
         moved = 8 * points * (channels * features + tiles * (channels + features))
         multiplying = 1.3 * direct * points * tiles * channels * features / nest.points
         return max(multiplying, moved / MEMORY_BYTES_A_CYCLE / gpu.processors) + 4 * SECOND_KERNEL
 
-    ranked = sorted([0, *affordable_tiles(window)], key=cycles)
-    worthwhile = [tile for tile in ranked if not tile or cycles(tile) < 1.5 * cycles(ranked[0])]
-    # A transform's tables fold away only where its loops are unrolled, which other languages leave to the driver.
-    return worthwhile if gpu.architecture else sorted(worthwhile, key=bool)
+    # Its four kernels have lost to one split-precision product wherever they were timed, so it is left to tuning.
+    return [0, *(tile for tile in sorted(affordable_tiles(window), key=cycles) if cycles(tile) < 1.5 * direct)]
 
 
 def winograd(schedule: Schedule, gpu: Gpu, stage: str, tile: int, epilogue: Sequence[str]) -> None:
