@@ -34,7 +34,7 @@ def time_on_host(call: Callable[[], Any]) -> float:
 def clock_on_cuda(call: Callable[[], Any]) -> Clock:
     import torch
 
-    for _ in range(3):
+    for _ in range(CALLS_IN_A_GRAPH):  # Each copy of a cold case is loaded by its first call.
         call()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(CALLS_IN_A_GRAPH):
