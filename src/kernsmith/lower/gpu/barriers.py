@@ -39,8 +39,9 @@ class Barriers:
 
     def placed(self, trees: Sequence[Tree]) -> tuple[Tree, ...]:
         self._written = {tensor for leaf in leaves(*trees) for tensor in leaf.targets} | self._bytes_of.keys()
-        touched = [a for leaf in leaves(*trees) for a in self._leaf(leaf)[1] if a.tensor.memory is Memory.GLOBAL]
-        self._shared_only = self._needed(frozenset(touched), frozenset(touched)) is None
+        if self._team.rank.extent != 1:
+            touched = [a for leaf in leaves(*trees) for a in self._leaf(leaf)[1] if a.tensor.memory is Memory.GLOBAL]
+            self._shared_only = self._needed(frozenset(touched), frozenset(touched)) is None
         body, _, pending = self._sequence(trees)
         # A block must outlive the reads of its shared memory.
         return (*body, self._barrier(Memory.CLUSTER)) if any(map(self._is_remote, pending)) else body

@@ -174,7 +174,7 @@ class _Kernel:
         if count > 2 * processors and self._extent(grid[-1]) > 8:
             # Blocks that run together should share as many rows and columns as they can in the cache.
             group = schedule.choose(
-                "rows_a_group", [math.gcd(self._extent(grid[-2]), n) for n in (16 // sharing[1] or 1, 8, 1)]
+                "rows_a_group", [math.gcd(self._extent(grid[-2]), n) for n in (16 // sharing[1], 8, 1)]
             )
             if group > 1:
                 groups, member = schedule.split(grid[-2], group)
