@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -78,6 +79,10 @@ def helpers_of(cluster):
     return [child.pid for worker in cluster.workers.values() for child in psutil.Process(worker.pid).children()]
 
 
+def event_loops():
+    return {thread for thread in threading.enumerate() if thread.name in ("IO loop", "kernsmith-events")}
+
+
 def test_the_command_line_tunes_on_both_workers(cluster, tmp_path, capsys):
     words = f"tune op:gmm --trials 12 --runner {cluster.address}/board --json --work-dir"
     with dask.config.set(dask.config.merge(dask.config.config, dask.config.collect_env(cluster.environment))):
@@ -107,11 +112,13 @@ def test_a_key_that_no_worker_offers_is_refused(cluster):
 
 def test_a_scheduler_that_is_absent_or_wants_a_certificate_is_named(cluster, monkeypatch):
     monkeypatch.setattr(link, "_CONNECT_SECS", 0.5)
+    before = event_loops()
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         for address in (f"tcp://127.0.0.1:{deaf.getsockname()[1]}", cluster.address):
             with pytest.raises(ks.Error, match=f"cannot reach a Dask scheduler at {address}"):
                 ks.tune(matmul(), runner=ks.DaskRunner(address, key="board"))
+            assert event_loops() <= before
 
 
 @pytest.mark.parametrize(

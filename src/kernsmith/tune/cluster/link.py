@@ -36,6 +36,27 @@ def _keys(resources: dict[str, float]) -> tuple[str, ...]:
     return tuple(key for key, amount in resources.items() if amount >= 1)
 
 
+class _EventLoop:
+    """Runs in a thread until it is stopped.
+
+    Dask's own does not serve. After a failed connection it runs on until the client is collected, and is then stopped
+    under a lock that a starting client holds, so that the two can deadlock.
+    """
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="kernsmith-events", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop):
+            self.loop.run_forever()
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(_FAREWELL_SECS)
+
+
 class Link:
     """Any thread may ask or close. A key that no worker offers is refused at once: Dask would wait for ever."""
 
@@ -48,9 +69,21 @@ class Link:
         self._closed, self._closing = threading.Event(), threading.Lock()
         self.outage, self._cut_off = "", f"lost the connection to the scheduler at {address}"
         connect: Any = distributed.Client
+        self._events = _EventLoop()
+
+        async def connected() -> Any:
+            settings = {"timeout": _CONNECT_SECS, "security": security, "set_as_default": False}
+            client = connect(address, asynchronous=True, **settings)
+            try:
+                return await client
+            except Exception:
+                await client.close()
+                raise
+
         try:
-            self._client = connect(address, timeout=_CONNECT_SECS, security=security, set_as_default=False)
+            self._client = self._spawned(connected).result()
         except (OSError, ValueError, RuntimeError, TypeError) as error:
+            self._events.stop()
             raise Error(
                 f"cannot reach a Dask scheduler at {address}: {error.__cause__ or error}. "
                 "Check the address, that `dask scheduler` runs there, and the TLS files"
@@ -124,18 +157,19 @@ class Link:
                     _FAREWELL_SECS
                 )
             with suppress(OSError):
-                self._client.close(_FAREWELL_SECS)
+                self._spawned(lambda: self._client.close(_FAREWELL_SECS)).result()
+            self._events.stop()
 
     def _spawned(self, start: Callable[[], Awaitable[Any]]) -> Future[Any]:
-        """Run on the client's own event loop, where its methods give awaitables.
+        """Run on the event loop, where the client's methods give awaitables.
 
-        Its blocking methods do not serve: one that times out cancels the transfer that is under way.
+        A blocking client does not serve: a call that times out cancels the transfer that is under way.
         """
 
         async def awaiting() -> Any:
             return await start()
 
-        return asyncio.run_coroutine_threadsafe(awaiting(), self._client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(awaiting(), self._events.loop)
 
     def _awaited(self, start: Callable[[], Awaitable[Any]], member: Member | None, abandoned: threading.Event) -> Any:
         reply = self._spawned(start)
