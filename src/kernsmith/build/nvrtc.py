@@ -22,7 +22,7 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
-def compile_cuda(text: str, gpu: Gpu, assembly: bool = False) -> bytes:
+def compile_cuda(text: str, gpu: Gpu, assembly: bool = False, may_spill: bool = True) -> bytes:
     """A cubin, or PTX."""
     nvrtc_version()
     from cuda.bindings import nvrtc
@@ -44,7 +44,7 @@ def compile_cuda(text: str, gpu: Gpu, assembly: bool = False) -> bytes:
         if failed:
             raise CompilerError(f"NVRTC refused a kernel ({failed.name}): {log.strip()}")
         spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
-        if spilled > MAX_SPILLED_BYTES and "mma" in text:
+        if spilled > MAX_SPILLED_BYTES and not may_spill:
             raise ScheduleError(f"the kernel spills {spilled} bytes of registers: use a smaller tile")
         return fetched("PTX").rstrip(b"\0") if assembly else fetched("CUBIN")
     finally:

@@ -34,6 +34,12 @@ def affordable_tiles(window: Window) -> list[int]:
     return [tile for tile in TILES if window.allows(tile) and affordable(tile)]
 
 
+def rewritten_window(schedule: Schedule, stage: str, window: Window, tile: int) -> tuple[list[str], str, list[str]]:
+    """Apply Winograd's rewrite. Returns the stages that transform the inputs, multiply, and transform the outputs."""
+    rank, made = len(window.slides), schedule.rewrite(stage, f"winograd{tile}")
+    return made[-2 * rank - 1 : -rank - 1], made[-rank - 1], made[-rank:]
+
+
 def transform_loops(schedule: Schedule, stage: str) -> list[str]:
     """The loops of a transform over tiles, the places in one, and channels. A single tile gets a loop too."""
     tiles, *others = schedule.stage(stage).indices

@@ -155,8 +155,8 @@ _COPIES = (
     Copy("tma.multicast", range(90, 1000), True, _BOX + ".multicast::cluster [%0], [%1, {corner}], [%2], {all};", True),
 )
 
-_ALL: list[Atom] = [*_products(), *_COPIES]
-ATOMS = {atom.name: atom for atom in _ALL}
+PRODUCTS = {atom.name: atom for atom in _products()}
+ATOMS: dict[str, Atom] = {**PRODUCTS, **{atom.name: atom for atom in _COPIES}}
 
 
 def has_atom(gpu: Gpu, name: str) -> bool:

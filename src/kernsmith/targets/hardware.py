@@ -50,5 +50,15 @@ class Gpu:
         """Whether its language has all of C's element functions, to nearly the last place."""
         return self.language is not Language.WGSL
 
+    @property
+    def has_assembly(self) -> bool:
+        """Whether its language takes shuffles and the text of atoms."""
+        return self.language is Language.CUDA
+
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel may start while the one before it ends."""
+        return self.architecture >= 90
+
 
 Hardware: TypeAlias = Cpu | Gpu

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernsmith.targets.hardware import Cpu
-from kernsmith.targets.processors import FEATURES, KIB, MIB, MODELS, architecture_of, named_cpu, switched, vector_unit
+from kernsmith.targets.processors import FEATURES, KIB, MIB, MODELS, architecture_of, found_cpu, named_cpu, switched
 
 
 def local_cpu() -> Cpu:
@@ -47,11 +47,8 @@ def _processor() -> Cpu:
         present = [name for name, on in llvm.get_host_cpu_features().items() if on and name in FEATURES[architecture]]
     except RuntimeError:  # LLVM lists no features on some systems; there the model's name has to do.
         present = list(MODELS[architecture].get(model, ()))
-    baseline = named_cpu(triple, None, 1)
-    features = switched(triple, present or baseline.features, {})
-    caches = _cache_bytes()
-    l1_bytes, l2_bytes = caches.get(1, baseline.l1_bytes), caches.get(2, baseline.l2_bytes)
-    return Cpu(triple, model, features, 1, *vector_unit(features), l1_bytes, l2_bytes, caches.get(3, l2_bytes))
+    features = switched(triple, present or named_cpu(triple, None, 1).features, {})
+    return found_cpu(triple, model, features, 1, _cache_bytes())
 
 
 def _cache_bytes() -> dict[int, int]:

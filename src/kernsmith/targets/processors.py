@@ -120,6 +120,12 @@ def vector_unit(features: frozenset[str]) -> tuple[int, int]:
     return 16, 32 if "neon" in features else 16
 
 
+def found_cpu(triple: str, model: str, features: frozenset[str], threads: int, caches: Mapping[int, int]) -> Cpu:
+    """A processor that is present, here or elsewhere. Its system may not tell the bytes of each level of cache."""
+    l1_bytes, l2_bytes = caches.get(1, 32 * KIB), caches.get(2, 256 * KIB)
+    return Cpu(triple, model, features, threads, *vector_unit(features), l1_bytes, l2_bytes, caches.get(3, l2_bytes))
+
+
 def named_cpu(triple: str, model: str | None, threads: int) -> Cpu:
     """A processor that need not be present, with cache sizes that most of its kind reach."""
     models = MODELS[architecture_of(triple)]

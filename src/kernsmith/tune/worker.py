@@ -56,11 +56,12 @@ class Worker:
                 self._start()
             self._calls += 1
         if not self._ready:
-            self._reply(_START_SECS)
+            self._reply(time.monotonic(), _START_SECS)
             self._ready = True
+        asked = time.monotonic()
         with suppress(OSError):  # Then it has died, which waiting for its reply finds out.
             self._connection.send((method, arguments))
-        return self._reply(timeout)
+        return self._reply(asked, timeout)
 
     def _discard(self) -> None:
         """End the process, whose state is no longer trusted. The next call gets a new one."""
@@ -100,11 +101,10 @@ class Worker:
         self._connection.close()
         self._output.close()
 
-    def _reply(self, timeout: float | None) -> Any:
+    def _reply(self, asked: float, timeout: float | None) -> Any:
         try:
-            started = time.monotonic()
             # The wait is rounded up to a millisecond, which a very short limit must not gain from.
-            if not self._connection.poll(timeout) or (timeout and time.monotonic() - started > timeout):
+            if not self._connection.poll(timeout) or (timeout and time.monotonic() - asked > timeout):
                 self._discard()
                 raise TrialError(f"timed out after {timeout:.3g} s")
             outcome, value = self._connection.recv()

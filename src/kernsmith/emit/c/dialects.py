@@ -39,6 +39,9 @@ class Dialect:
     bitcasts: Mapping[tuple[DType, DType], str]  # Between floats and unsigned integers.
     functions: Mapping[str, str]  # Printed only where they are called. Each may call those before it.
 
+    # For targets with warps and clusters.
+    shuffle: str = ""  # The `value` of the lane whose number is this one's xor `distance`.
+    tensor_map: str = ""  # The type of a parameter that describes a bulk copy's tensor.
     shared_barrier: str = ""  # Of a cluster, for shared memory alone.
     warp: str = ""  # The number of a thread's warp, in a form that the compiler knows all its threads to share.
 
@@ -89,6 +92,8 @@ CUDA = Dialect(
     shared="extern __shared__ __align__(1024) uint4 shared[];",
     item="blockIdx.x",
     thread="threadIdx.x",
+    shuffle="__shfl_xor_sync(~0u, {value}, {distance})",
+    tensor_map="const __grid_constant__ TensorMap",
     warp="__shfl_sync(~0u, threadIdx.x >> 5, 0)",
     barriers={
         Memory.SHARED: "__syncthreads();",

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from kernsmith.emit.c.dialects import Dialect
 from kernsmith.emit.c.memory import Buffers, is_packed
+from kernsmith.emit.c.ptx import inline_ptx
 from kernsmith.emit.c.stores import Values
 from kernsmith.emit.c.writer import Writer
 from kernsmith.ir.dtype import DType
-from kernsmith.ir.expr import Const, Expr, IndexValue, Memory, Read, Tensor
+from kernsmith.ir.expr import Read, Tensor
 from kernsmith.ir.index import Index, Var
-from kernsmith.ir.kernel import Assign, Barrier, For, If, Instruction, Kernel, Let, Role, Shuffle, Statement, Store
+from kernsmith.ir.kernel import Assign, Barrier, For, If, Instruction, Kernel, Let, Shuffle, Statement, Store
 from kernsmith.ir.size import Size, greatest
 from kernsmith.targets.atoms import VECTOR_BYTES, WARP, WORD
-
-CONSTRAINTS = {Role.READ: "", Role.WRITTEN: "=", Role.UPDATED: "+"}
 
 
 def _flattened(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -66,7 +65,7 @@ class Function:
             for tensor in kernel.parameters
         ]
         parameters += [f"{dialect.types[DType.INT64]} size{n}" for n in range(len(kernel.sizes))]
-        parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(kernel.tensor_maps))]
+        parameters += [f"{dialect.tensor_map} map{n}" for n in range(len(kernel.tensor_maps))]
         return ", ".join(parameters)
 
     def _size(self, number: int) -> str:
@@ -123,12 +122,12 @@ class Function:
                 case Barrier(scope, _, shared_only):
                     writer.line(self._dialect.shared_barrier if shared_only else self._dialect.barriers[scope])
                 case Assign(var, (value,)):
-                    writer.line(f"{indices.names[var]} = {self._integer(value)};")
+                    writer.line(f"{indices.names[var]} = {values.integer(value)};")
                 case Shuffle(distance, (Read(tensor, (address,)), source)):
-                    moved = f"__shfl_xor_sync(~0u, {values.value(source)}, {distance})"
+                    moved = self._dialect.shuffle.format(value=values.value(source), distance=distance)
                     writer.line(self._buffers.store(tensor, address, f"({writer.type(tensor.dtype)}){moved}"))
                 case Instruction():
-                    self._instruction(statement)
+                    writer.line(inline_ptx(statement, values))
 
     def _loop(self, loop: For) -> None:
         writer, indices = self._writer, self._indices
@@ -150,30 +149,3 @@ class Function:
         # The compiler may unroll an innermost loop as it sees fit, and no other.
         if loop.unrolled or any(not isinstance(s, Store | If) for s in _flattened(loop.body)):
             self._writer.line("#pragma unroll" if loop.unrolled else "#pragma unroll 1")
-
-    def _integer(self, value: Expr) -> str:
-        return self._indices.index(value.index) if isinstance(value, IndexValue) else self._values.value(value)
-
-    def _instruction(self, instruction: Instruction) -> None:
-        outputs: list[str] = []
-        inputs: list[str] = []
-        for role, operand in zip(instruction.roles, instruction.operands, strict=True):
-            (outputs if role in (Role.WRITTEN, Role.UPDATED) else inputs).append(self._operand(role, operand))
-        self._writer.line(
-            f'asm volatile("{instruction.text}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");'
-        )
-
-    def _operand(self, role: Role, operand: Expr) -> str:
-        if role is Role.INTEGER:
-            return f'"r"((int)({self._integer(operand)}))'
-        if isinstance(operand, Const):
-            return f'"l"(&map{operand.value})'
-        assert isinstance(operand, Read)
-        place = self._buffers.place(operand.tensor, operand.indices[0])
-        if role is Role.READ and operand.dtype is DType.FLOAT32:
-            return f'"r"(__float_as_uint({place}))'
-        if role is not Role.ADDRESS:
-            return f'"{CONSTRAINTS[role]}{"f" if operand.dtype is DType.FLOAT32 else "r"}"({place})'
-        if operand.tensor.memory is Memory.GLOBAL:
-            return f'"l"(&{place})'
-        return f'"r"((uint)__cvta_generic_to_shared(&{place}))'

@@ -53,6 +53,10 @@ class Values:
             self._texts[key] = text
         return self._texts[key]
 
+    def integer(self, node: Expr) -> str:
+        """An index is left as narrow as it is."""
+        return self.indices.index(node.index) if isinstance(node, IndexValue) else self.value(node)
+
     def _computed(self, node: Expr) -> str:
         match node:
             case Const(number, dtype):

@@ -23,7 +23,7 @@ def with_instructions(trees: Sequence[Tree], gpu: Gpu) -> tuple[Tree, ...]:
         if not isinstance(leaf, Leaf) or leaf.atom is None:
             continue
         atom = ATOMS[leaf.atom]
-        if not gpu.architecture:
+        if not gpu.has_assembly:
             instead[leaf] = [replace(leaf, atom=None)]
         elif gpu.architecture not in atom.architectures:
             raise ScheduleError(f"{leaf.name} uses {atom.name}, which {gpu.name} (sm_{gpu.architecture}) lacks")

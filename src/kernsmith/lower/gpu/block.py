@@ -15,7 +15,7 @@ from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, descend, leave
 from kernsmith.ir.size import greatest, product
 from kernsmith.lower.gpu.atoms import with_instructions
 from kernsmith.lower.gpu.barriers import Barriers
-from kernsmith.lower.gpu.boxes import BulkCopy
+from kernsmith.lower.gpu.boxes import BulkCopy, bulk_copies
 from kernsmith.lower.gpu.effects import Issue, ordering
 from kernsmith.lower.gpu.exchange import Team
 from kernsmith.lower.gpu.ownership import across_cluster, in_registers
@@ -26,7 +26,7 @@ from kernsmith.lower.gpu.workers import distributed, privatised, width
 from kernsmith.lower.reductions import explicit
 from kernsmith.lower.statements import Context
 from kernsmith.lower.storage import lifetimes, shared_offsets
-from kernsmith.targets.atoms import ATOMS, VECTOR_BYTES, Product
+from kernsmith.targets.atoms import PRODUCTS, VECTOR_BYTES
 from kernsmith.targets.hardware import Gpu
 
 MAX_REGISTER_BYTES = 4096  # Of one thread. What does not fit the registers goes to slow memory of its own.
@@ -39,8 +39,7 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constan
     _require(name, "blocks in a cluster", cluster, gpu.max_cluster)
     if not gpu.float64 and any(node.dtype is DType.FLOAT64 for x in leaves(*trees) for node in walk(*x.values)):
         raise ScheduleError(f"{name} computes in float64, which {gpu.name} lacks: convert the model to float32")
-    # Only CUDA's language has shuffles.
-    team = Team(Var("thread", threads), Var("rank", cluster), gpu.warp if gpu.architecture else 1)
+    team = Team(Var("thread", threads), Var("rank", cluster), gpu.warp if gpu.has_assembly else 1)
     roles, views = _roles(trees, grid, team, gpu, constants)
     thread = Var("thread", threads + team.warp * roles.warp.extent) if roles.producer else team.thread
     _require(name, "threads in a block", greatest(thread.extent), gpu.max_threads)
@@ -66,9 +65,8 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constan
         whole = Loop(Var(name, 1), tuple(trees))
         return GpuStatements(team, gpu).body(whole, Context((*grid, whole)))
 
-    # A kernel may start while the one before it ends. It touches global memory only once that one is done.
-    overlapped = gpu.architecture >= 90
-    entry = (Instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;"),) if overlapped else ()
+    # A kernel that starts early touches global memory only once the one before it is done.
+    entry = (Instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;"),) if gpu.overlaps_kernels else ()
     if not roles.producer:
         body = (*entry, *statements(consumers))
     else:
@@ -84,7 +82,7 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constan
                 (producing,),
             ),
         )
-    copies = [leaf for leaf in leaves(*roles.producer) if isinstance(leaf, BulkCopy)]
+    copies = bulk_copies(*roles.producer)
     parameters = [tensor for tensor in lives if tensor.memory is Memory.GLOBAL]
     parameters = list(dict.fromkeys([*parameters, *(copy.source for copy in copies)]))
     item = Var("item", product(loop.var.extent for loop in grid) * cluster)
@@ -100,8 +98,8 @@ def block_kernel(name: str, trees: Sequence[Tree], grid: Path, gpu: Gpu, constan
         cluster=cluster,
         counters=tuple(roles.counters),
         tensor_maps=tuple(replace(copy.tensor_map, buffer=parameters.index(copy.source)) for copy in copies),
-        overlapped=overlapped,
-        rough=any(isinstance(atom := ATOMS.get(x.atom or ""), Product) and atom.dtype.is_half for x in leaves(*trees)),
+        overlapped=gpu.overlaps_kernels,
+        rough=any(PRODUCTS[leaf.atom].dtype.is_half for leaf in leaves(*trees) if leaf.atom in PRODUCTS),
     )
 
 
@@ -134,7 +132,7 @@ def _barrier_scope(leaf: Leaf) -> Memory | None:
 
 def _fenced(trees: Sequence[Tree], roles: Roles) -> Sequence[Tree]:
     """Asynchronous products see what threads wrote to shared memory only after a fence in those threads."""
-    copied = {leaf.targets[0] for leaf in leaves(*roles.producer) if isinstance(leaf, BulkCopy)}
+    copied = {copy.targets[0] for copy in bulk_copies(*roles.producer)}
     products = [leaf for leaf in leaves(*trees) if isinstance(leaf, Issue) and leaf.asynchronous]
     if all(r.tensor in copied or r.tensor.memory is Memory.REGISTER for leaf in products for r in leaf.reads):
         return trees

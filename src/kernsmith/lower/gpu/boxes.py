@@ -11,7 +11,7 @@ from kernsmith.ir.expr import Const, Read, Tensor, index_value, substituted
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import ZERO, Index, Var, flattened
 from kernsmith.ir.kernel import Role
-from kernsmith.ir.program import Binding, Leaf, Loop, Path
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree, leaves
 from kernsmith.ir.size import Extent, at_most, divide, greatest, product
 from kernsmith.lower.gpu.effects import Issue, instruction
 from kernsmith.targets.atoms import MAX_BOX, MAX_BOX_AXES, VECTOR_BYTES, Copy
@@ -29,6 +29,10 @@ class BulkCopy(Issue):
     tensor_map: TensorMap
     bytes: int  # That reach each block.
     multicast: bool
+
+
+def bulk_copies(*trees: Tree) -> list[BulkCopy]:
+    return [leaf for leaf in leaves(*trees) if isinstance(leaf, BulkCopy)]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from kernsmith.ir.expr import Memory, Read, Tensor
 from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.program import Tree, leaves
 from kernsmith.ir.size import greatest
-from kernsmith.lower.gpu.boxes import BulkCopy
+from kernsmith.lower.gpu.boxes import bulk_copies
 from kernsmith.lower.gpu.effects import accesses, relocated
 
 
@@ -77,7 +77,7 @@ def across_cluster(trees: Sequence[Tree], rank: Var) -> tuple[tuple[Tree, ...], 
     """
     views: dict[Tensor, Tensor] = {}
     moves: dict[Tensor, tuple[int, Tensor, Tensor]] = {}
-    whole = {leaf.targets[0] for leaf in leaves(*trees) if isinstance(leaf, BulkCopy) and leaf.multicast}
+    whole = {copy.targets[0] for copy in bulk_copies(*trees) if copy.multicast}
     for tensor, uses in _uses(trees, Memory.SHARED).items():
         written = [access for _, access, writes in uses if writes]
         if tensor not in whole and any(rank in access.variables for access in written):

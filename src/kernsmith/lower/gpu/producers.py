@@ -11,6 +11,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import ScheduleError
@@ -20,7 +21,7 @@ from kernsmith.ir.index import ZERO, Index, Var
 from kernsmith.ir.kernel import Assign, Role
 from kernsmith.ir.program import Binding, Leaf, Loop, Tree, descend, leaves, mapped
 from kernsmith.ir.size import greatest, product
-from kernsmith.lower.gpu.boxes import BARRIER, BulkCopy
+from kernsmith.lower.gpu.boxes import BARRIER, BulkCopy, bulk_copies
 from kernsmith.lower.gpu.effects import Issue, barrier, instruction, ordering
 from kernsmith.lower.gpu.exchange import Team
 from kernsmith.lower.gpu.pipelines import ringed
@@ -37,10 +38,9 @@ FULL, EMPTY = ZERO, ZERO + 1
 class Roles:
     """A block's work, divided. The producer does the `setup` before any other thread starts.
 
-    Where it has two warps, the second copies the `eager` tensors.
+    A second warp of the producer copies the `eager` tensors, if there are any.
     """
 
-    warp: Var
     eager: set[Tensor]
     setup: list[Tree] = field(default_factory=list)
     producer: Sequence[Tree] = ()
@@ -50,10 +50,18 @@ class Roles:
     barriers: set[Tensor] = field(default_factory=set)  # Those among the rings that hold barriers.
     multicast: bool = False  # The blocks of a cluster signal on each other's barriers.
 
+    @cached_property
+    def warp(self) -> Var:
+        """A warp's number among the producer's."""
+        return Var("producer", 1 + bool(self.eager))
+
+    def warp_of(self, copy: BulkCopy) -> int:
+        return int(copy.source in self.eager)
+
 
 def specialised(trees: Sequence[Tree], team: Team, eager: set[Tensor]) -> Roles:
-    roles = Roles(Var("producer", 1 + bool(eager)), eager, consumers=trees)
-    if any(isinstance(leaf, BulkCopy) for leaf in leaves(*trees)):
+    roles = Roles(eager, consumers=trees)
+    if bulk_copies(*trees):
         if greatest(team.thread.extent) % team.warp:
             raise ScheduleError(f"specialised warps need whole warps, not {team.thread.extent} threads")
         roles.producer, roles.consumers = _divided(trees, 1, False, team, roles)
@@ -88,7 +96,7 @@ def _divided(
             consumers += [ring.wait(FULL, ring.turn.index), *used, *(ring.released(used) if repeats else ())]
             break
         tree, *body = body
-        if isinstance(tree, Loop) and any(isinstance(leaf, BulkCopy) for leaf in leaves(tree)):
+        if isinstance(tree, Loop) and bulk_copies(tree):
             issued, used = _divided(tree.body, tree.stages, repeats or tree.var.extent != 1, team, roles)
             producer.append(replace(tree, body=tuple(issued), stages=1))
             consumers.append(replace(tree, body=tuple(used), stages=1))
@@ -106,7 +114,7 @@ class _Ring:
         placed = [(leaf, path) for leaf, path in descend(copies) if isinstance(leaf, BulkCopy)]
         self._bytes: Counter[int] = Counter()  # That each warp asks for.
         for leaf, path in placed:
-            self._bytes[self._warp_of(leaf)] += leaf.bytes * greatest(product(x.var.extent for x in path))
+            self._bytes[roles.warp_of(leaf)] += leaf.bytes * greatest(product(x.var.extent for x in path))
         self._guard = Guard.common([leaf.guard.somewhere({x.var for x in path}) for leaf, path in placed])
         self._blocks = greatest(team.rank.extent) if any(leaf.multicast for leaf, _ in placed) else 1
         if self._blocks > 1 and team.rank in self._guard.variables:
@@ -146,7 +154,8 @@ class _Ring:
             return replace(leaf, guard=self._guard & Guard.of([own - min(warps), max(warps) - own]))
 
         def completed(leaf: Leaf) -> Leaf:
-            warp = self._warp_of(leaf)
+            assert isinstance(leaf, BulkCopy)
+            warp = self._roles.warp_of(leaf)
             values = (*leaf.values[:BARRIER], expects[warp].values[0], *leaf.values[BARRIER + 1 :])
             return by(replace(leaf, values=values), warp)
 
@@ -156,9 +165,6 @@ class _Ring:
             *(mapped(copy, completed) for copy in copies),
             self._assigned(self.turn, turn + 1),
         ]
-
-    def _warp_of(self, leaf: Leaf) -> int:
-        return int(isinstance(leaf, BulkCopy) and leaf.source in self._roles.eager)
 
     def released(self, used: Sequence[Tree]) -> list[Tree]:
         """Each warp hands the slot back; or the slot before, where products on this one are still running."""

@@ -14,7 +14,7 @@ from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_f
 from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride
-from kernsmith.spaces.windows import affordable_tiles, constant_window, tile_count, transform_loops
+from kernsmith.spaces.windows import affordable_tiles, constant_window, rewritten_window, tile_count, transform_loops
 from kernsmith.targets.hardware import Cpu
 
 BYTES_PER_CYCLE = 6  # What one core draws from memory.
@@ -57,9 +57,8 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
             put_last(schedule, copy, access, window.channels[-1])
             vectorise(schedule, cpu, copy)
 
-    rank, made = len(window.slides), schedule.rewrite(stage, f"winograd{tile_size}")
-    *input_rows, inputs = made[-2 * rank - 1 : -rank - 1]
-    products, *output_rows, outputs = made[-rank - 1 :]
+    rank = len(window.slides)
+    (*input_rows, inputs), products, (*output_rows, outputs) = rewritten_window(schedule, stage, window, tile_size)
     tiles, channels, features = tile_count(window, tile_size), size(window.channels), size(window.features)
     tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, tiles, features))
     row_tiles, column_tiles = math.ceil(tiles / tile.rows), math.ceil(features / tile.columns)

@@ -15,7 +15,7 @@ from kernsmith.ir.index import Var
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import by_box, by_threads, is_box, operands, padded, runs_along, swizzled
-from kernsmith.spaces.gpu.engines import Engine, engines
+from kernsmith.spaces.gpu.engines import Engine, Fma, Mma, TensorCores, Wgmma, engines
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, load_quads, on_tensor_cores, on_threads
 from kernsmith.spaces.gpu.rows import inside
@@ -28,9 +28,9 @@ from kernsmith.targets.hardware import Gpu
 MAX_WIDTH = 128  # Of a head: the sums of a wider one do not fit the registers.
 WARP_ROWS = 16
 TILES = {
-    "fma": [(32, 64), (16, 64), (64, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8), (4, 8)],
-    "mma": [(64, 64), (128, 64), (32, 64), (64, 128), (16, 64), (64, 32)],
-    "wgmma": [(64, 128), (64, 64), (128, 128), (128, 64), (192, 128), (192, 64), (256, 64)],
+    Fma: [(32, 64), (16, 64), (64, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8), (4, 8)],
+    Mma: [(64, 64), (128, 64), (32, 64), (64, 128), (16, 64), (64, 32)],
+    Wgmma: [(64, 128), (64, 64), (128, 128), (128, 64), (192, 128), (192, 64), (256, 64)],
 }
 
 
@@ -76,15 +76,15 @@ def _tiles(gpu: Gpu, engine: Engine, chain: _Chain, heads: int) -> list[tuple[in
     depth, width = size(chain.scores.reduced), size([chain.width])
 
     def shared_bytes(m: int, n: int) -> int:
-        if engine.family == "fma":
+        if isinstance(engine, Fma):
             return 4 * (depth * (m + n + 8) + n * (width + 4) + 4 * m * n + 2 * m * width)
         return 2 * (m * depth + 2 * n * (depth + width))
 
     room = shared_room(gpu)
-    fitting = [(m, min(n, keys)) for m, n in TILES[engine.family] if shared_bytes(m, n) <= room]
+    fitting = [(m, min(n, keys)) for m, n in TILES[type(engine)] if shared_bytes(m, n) <= room]
     # The sums of a large block must fit its share of the registers.
     fitting = [(m, n) for m, n in fitting if m <= 128 or (width <= 64 and 2 * m + WARP <= gpu.max_threads)]
-    if engine.family == "fma":
+    if isinstance(engine, Fma):
         fitting.sort(key=lambda tile: tile[0] > 16 and heads * math.ceil(queries / tile[0]) < gpu.processors)
     return fitting
 
@@ -95,7 +95,7 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
     usable = [
         engine
         for engine in engines(gpu, scores.leaf)
-        if engine.family == "fma" or (even and engine.dtype.is_half and engine in engines(gpu, root.leaf))
+        if isinstance(engine, Fma) or (even and engine.dtype.is_half and engine in engines(gpu, root.leaf))
     ]
     # Tensor cores, where they apply, are several times as fast.
     usable = usable[:-1] or usable
@@ -103,7 +103,7 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
     engine = next(engine for engine in usable if engine.name == name)
     outer = [var for var in group.rows if var is not chain.query]
     height, keys = schedule.choose("tile", _tiles(gpu, engine, chain, size(outer)))
-    memory = (Memory.SHARED if engine.family == "fma" else Memory.REGISTER).value
+    memory = (Memory.SHARED if isinstance(engine, Fma) else Memory.REGISTER).value
 
     item, row = schedule.split(chain.query.name, height)
     schedule.reorder(*names(outer), item, row, chain.width.name, *names(root.reduced))
@@ -111,7 +111,7 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
     late = take_epilogue(schedule, group.epilogue, item)
     for stage in reversed(group.producers):
         schedule.compute_at(stage, item, memory)
-    stream = schedule.stream_reduction(chain.peak, keys, engine.family != "fma")
+    stream = schedule.stream_reduction(chain.peak, keys, isinstance(engine, TensorCores))
     for stage in reversed(group.producers[: group.producers.index(chain.peak)]):
         schedule.compute_at(stage, stream, memory)
 
@@ -120,10 +120,10 @@ def _schedule(schedule: Schedule, gpu: Gpu, group: Group, chain: _Chain) -> None
     products = [Inner(stage, *schedule.loops(stage)[-3:]) for stage in (scores.name, second)]
     others = [stage for stage in stages if stage not in (scores.name, second)]
     schedule.pad(second, products[1].terms)
-    if engine.family == "fma":
-        _in_shared_memory(schedule, gpu, products, others, item, stream)
-    else:
+    if isinstance(engine, TensorCores):
         _in_registers(schedule, gpu, engine, products, others, item, stream)
+    else:
+        _in_shared_memory(schedule, gpu, products, others, item, stream)
     grid, both = [*names(outer), item], {schedule.counter(item), schedule.counter(stream)}
     if any(both <= condition.variables for condition in schedule.stage(second).guard.conditions):
         grid = _longest_first(schedule, gpu, chain, grid)
@@ -154,14 +154,8 @@ def _operands(
         for position, value in enumerate(operands(schedule, inner.stage)):
             own = inner.rows if schedule.counter(inner.rows) in value.variables else inner.columns
             if all(access.tensor.memory is Memory.GLOBAL for access in reads(value)):
-                found.append(
-                    (
-                        inner,
-                        position,
-                        own,
-                        stream if schedule.counter(stream) in value.variables or own is inner.columns else item,
-                    )
-                )
+                streamed = schedule.counter(stream) in value.variables or own is inner.columns
+                found.append((inner, position, own, stream if streamed else item))
     return found
 
 
@@ -172,13 +166,13 @@ def _shape(schedule: Schedule, inner: Inner) -> tuple[int, int]:
 def _in_registers(
     schedule: Schedule,
     gpu: Gpu,
-    engine: Engine,
+    engine: TensorCores,
     products: Sequence[Inner],
     others: Sequence[str],
     item: str,
     stream: str,
 ) -> None:
-    warps = _shape(schedule, products[0])[0] // WARP_ROWS
+    threads = _shape(schedule, products[0])[0] // WARP_ROWS * WARP
     fetched = _operands(schedule, products, item, stream)
     orders, bulk = [], engine.bulk
     for inner, position, own, _ in fetched:
@@ -194,10 +188,9 @@ def _in_registers(
         if bulk:
             by_box(schedule, copy, at)
         else:
-            by_threads(schedule, gpu, copy, at, WARP * warps)
+            by_threads(schedule, gpu, copy, at, threads)
     for inner in products:
-        teams = (warps // 4 if engine.family == "wgmma" else warps), 1
-        on_tensor_cores(schedule, gpu, engine, inner, _shape(schedule, inner), teams)
+        on_tensor_cores(schedule, gpu, engine, inner, _shape(schedule, inner), (threads // engine.team, 1))
     for stage in others:
         _as_fragments(schedule, Nest.of(schedule, stage, item))
     room = (shared_room(gpu) - sizes[item]) // max(sizes[stream], 1)

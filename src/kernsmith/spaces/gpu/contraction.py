@@ -11,12 +11,12 @@ import math
 from collections.abc import Sequence
 
 from kernsmith.ir.expr import Read
-from kernsmith.ir.size import round_up
+from kernsmith.ir.size import divide, product, round_up
 from kernsmith.schedule import Schedule
 from kernsmith.schedule.memory import PANEL_ROWS
 from kernsmith.spaces.gpu.copies import by_box, by_threads, operands, padded, swizzled
 from kernsmith.spaces.gpu.cuts import Cut, cut
-from kernsmith.spaces.gpu.engines import Engine, engines, thread_count, thread_tile, warp_grid
+from kernsmith.spaces.gpu.engines import Engine, Fma, TensorCores, engines, thread_tile
 from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.multiply import Inner, in_runs, load_quads, on_tensor_cores, on_threads
 from kernsmith.spaces.gpu.reductions import reduction
@@ -57,8 +57,9 @@ class _Kernel:
 
     def __init__(self, schedule: Schedule, gpu: Gpu, engine: Engine, tiles: Cut) -> None:
         self._schedule, self._gpu, self._engine, self._cut = schedule, gpu, engine, tiles
-        self._threads = thread_count(gpu, engine, *tiles.shape)
+        self._threads = engine.threads(gpu, *tiles.shape)
         self._has_weights = any(is_weight(schedule, value) for value in operands(schedule, tiles.stage))
+        self._plain = isinstance(engine, Fma)
         self._room = shared_room(gpu)
 
     def _extent(self, loop: str) -> int:
@@ -108,14 +109,10 @@ class _Kernel:
         schedule, engine, tiles = self._schedule, self._engine, self._cut
         term, values = schedule.counter(tiles.term), operands(schedule, tiles.stage)
         sides = zip(tiles.shape, tiles.factors, strict=True)
-        each = sum(
-            (points + 4 * (engine.family == "fma")) * values[n].dtype.bytes for points, own in sides for n in own
-        )
+        each = sum((points + 4 * self._plain) * values[n].dtype.bytes for points, own in sides for n in own)
         each *= 1 + engine.split
         # What threads fetch by elements waits in their registers.
-        held = any(edge.gathered for edge in tiles.form.edges) or (
-            engine.family != "fma" and not has_atom(self._gpu, "cp.async")
-        )
+        held = any(edge.gathered for edge in tiles.form.edges) or not (self._plain or has_atom(self._gpu, "cp.async"))
         counts = (2, 1, 4) if held else (4, 2, 8, 1)
         options = [n * engine.terms for n in counts if n == 1 or 2 * n * engine.terms * each <= self._room]
         length = size([term])
@@ -133,7 +130,7 @@ class _Kernel:
             best = min((self._room // 2 - 1024) // step_bytes if room >= 7 else room, 8)
             options = [best, min(room, 12), best - 1, best // 2]
         else:
-            options = [3, 4, 2, 6] if has_atom(gpu, "cp.async") and self._engine.family != "fma" else [2, 3, 1]
+            options = [3, 4, 2, 6] if has_atom(gpu, "cp.async") and not self._plain else [2, 3, 1]
         limit = room if bulk and blocks > gpu.processors and steps > 4 else min(room, max(steps, 2))
         return self._schedule.choose("stages", [max(min(n, limit), min(2, room) if bulk else 1) for n in options])
 
@@ -142,7 +139,7 @@ class _Kernel:
         schedule, tiles = self._schedule, self._cut
         if tiles.interleaved or sums_bytes(Nest.of(schedule, tiles.stage), *tiles.shape) > self._room:
             return False
-        if self._engine.family == "fma" and tiles.along_columns:
+        if self._plain and tiles.along_columns:
             return False
         best = not tiles.along_columns or tiles.count <= self._gpu.processors
         return schedule.choose("through_shared", [best, not best])
@@ -153,11 +150,9 @@ class _Kernel:
         for side, blocks in itertools.product((1, 0), (2, 4)):
             patch = (self._engine.terms,) if tiles.form.edges[side].turned else tiles.patches[side]
             even = patch[0] % blocks == 0 and math.prod(patch) // blocks % PANEL_ROWS == 0
-            if (
-                even
-                and blocks <= self._gpu.max_cluster
-                and math.prod(map(self._extent, tiles.outer[1 - side])) % blocks == 0
-            ):
+            # Every block of a cluster needs a tile, at every run-time size.
+            sharers = product(self._schedule.counter(loop).extent for loop in tiles.outer[1 - side])
+            if even and blocks <= self._gpu.max_cluster and divide(sharers, blocks)[1] == 0:
                 options.append((1, blocks) if side else (blocks, 1))
         return self._schedule.choose("multicast", options)
 
@@ -198,22 +193,21 @@ class _Kernel:
         for own, positions, edge, patch, blocks in sides:
             for position in positions:
                 used = names(operands(schedule, inner.stage)[position].variables)
-                by = [inner.terms, own] if edge.turned or engine.family == "fma" else [own, inner.terms]
+                by = [inner.terms, own] if edge.turned or self._plain else [own, inner.terms]
                 by = [*(loop for loop in inner.passes if loop in used), *by]
-                copy = (padded if engine.family == "fma" else swizzled)(schedule, inner.stage, position, steps, by)
+                copy = (padded if self._plain else swizzled)(schedule, inner.stage, position, steps, by)
                 if tiles.form.bulk:
                     by_box(schedule, copy, steps, () if edge.turned else patch, blocks)
                 else:
                     by_threads(schedule, gpu, copy, steps, self._threads)
-        if engine.family == "fma":
+        if not isinstance(engine, TensorCores):
             depth = self._extent(inner.terms)
             unroll = schedule.choose("unroll", [depth, 4] if gpu.warp > 1 else [2, depth])
             term = on_threads(schedule, inner, thread_tile(gpu, *tiles.shape), unroll)
             schedule.stage_out(inner.stage, home, "register")
             load_quads(schedule, inner.stage, term)
             return
-        teams = (min(tiles.shape[0] // 64, 2), 1) if engine.family == "wgmma" else warp_grid(*tiles.shape)
-        on_tensor_cores(schedule, gpu, engine, inner, tiles.shape, teams)
+        on_tensor_cores(schedule, gpu, engine, inner, tiles.shape, engine.teams(*tiles.shape))
         out = schedule.stage_out(inner.stage, home, "register")
         if tiles.interleaved:
             in_runs(schedule, out)

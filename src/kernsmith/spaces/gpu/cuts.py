@@ -10,7 +10,7 @@ from kernsmith.ir.expr import Read, reads
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
-from kernsmith.spaces.gpu.engines import Engine, warp_grid
+from kernsmith.spaces.gpu.engines import Engine, Fma, TensorCores
 from kernsmith.spaces.gpu.multiply import INTERLEAVED, interleave
 from kernsmith.spaces.gpu.tiles import aligned_width, fused
 from kernsmith.spaces.gpu.tilings import Cover, Edge, Form, Tiling, form_of, is_weight, longest
@@ -24,8 +24,8 @@ class Cut:
 
     stage: str
     form: Form
-    grid: list[str]
-    outer: list[list[str]]  # Those of the grid's loops that move along the rows, and along the columns.
+    batch: list[str]
+    outer: list[list[str]]  # Over the tiles along the rows, and along the columns.
     rows: str
     columns: str
     taps: list[str]
@@ -39,6 +39,10 @@ class Cut:
     interleaved: bool  # Each thread holds runs of columns, which it can write as they are.
     width: int  # The widest vector in which a tile of it can be written.
     early: list[str]  # New stages that come before it.
+
+    @property
+    def grid(self) -> list[str]:
+        return [*self.batch, *self.outer[0], *self.outer[1]]
 
 
 def cut(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling) -> Cut:
@@ -67,7 +71,7 @@ def cut(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling) -> Cut:
                 term = _pack(
                     schedule, engine, stage, position, [*passes, *names(sides.batch)], names(loops), taps, term
                 )
-            elif engine.family != "fma" and not edge.turned and not edge.gathered:
+            elif isinstance(engine, TensorCores) and not edge.turned and not edge.gathered:
                 _turn(schedule, stage, position, term, form.bulk, early)
 
     splits = [
@@ -75,12 +79,11 @@ def cut(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling) -> Cut:
         for loops, edge, cover in zip(both, form.edges, covers, strict=True)
     ]
     outer = [[loop for loop, _ in side] for side in splits]
-    grid = [*names(sides.batch), *outer[0], *outer[1]]
-    schedule.reorder(*grid, *(inner for side in splits for _, inner in side))
+    schedule.reorder(*names(sides.batch), *outer[0], *outer[1], *(inner for side in splits for _, inner in side))
     rows, columns = (fused(schedule, [inner for _, inner in side]) for side in splits)
     along_columns = nest.output_stride(sides.columns[-1]) <= nest.output_stride(sides.rows[-1])
     return Cut(
-        *(stage, form, grid, outer, rows, columns, taps, term, passes),
+        *(stage, form, names(sides.batch), outer, rows, columns, taps, term, passes),
         count=size(sides.batch) * covers[0].tiles * covers[1].tiles,
         shape=(covers[0].points, covers[1].points),
         patches=[cover.patch for cover in covers],
@@ -99,9 +102,9 @@ def _interleaved(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling,
     rows, width = (cover.points for cover in covers)
     weights = all(is_weight(schedule, value) for value in operands(schedule, stage) if columns in value.variables)
     fixed = all(isinstance(var.extent, int) for var in (columns, *nest.reduced))
-    if engine.family == "fma" or engine.split or tiling.split > 1 or others or not weights or not fixed:
+    if not isinstance(engine, TensorCores) or engine.split or tiling.split > 1 or others or not weights or not fixed:
         return False
-    each = width // (warp_grid(rows, width)[1] if engine.family == "mma" else 1)
+    each = width // engine.teams(rows, width)[1]
     if math.gcd(size([columns]), each) % INTERLEAVED or nest.output_stride(columns) != 1:
         return False
     narrow = all(tensor.dtype.bytes < 4 for tensor in schedule.program.outputs)
@@ -124,7 +127,7 @@ def _pack(
     value, counter = operands(schedule, stage)[position], schedule.counter(term)
     assert isinstance(value, Read)
     operand, used = schedule.stage(stage).reads.index(value), names(value.variables)
-    if engine.family == "fma":
+    if isinstance(engine, Fma):
         if stride(value.tensor, value.indices, schedule.counter(own[-1])) != 1:
             schedule.stage_in(stage, operand, None, by=[loop for loop in (*batch, *taps, term, *own) if loop in used])
         return term

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from kernsmith.ir.expr import Memory
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.gpu.engines import Engine
+from kernsmith.spaces.gpu.engines import TensorCores
 from kernsmith.spaces.gpu.tiles import bind_all
 from kernsmith.spaces.nest import Nest, names
+from kernsmith.targets.atoms import PRODUCTS
 from kernsmith.targets.hardware import Gpu
 
 QUAD = 4  # Neighbouring elements that a thread takes from shared memory at once.
@@ -28,19 +29,20 @@ class Inner:
 
 
 def on_tensor_cores(
-    schedule: Schedule, gpu: Gpu, engine: Engine, inner: Inner, shape: tuple[int, int], teams: tuple[int, int]
+    schedule: Schedule, gpu: Gpu, engine: TensorCores, inner: Inner, shape: tuple[int, int], teams: tuple[int, int]
 ) -> None:
     """Give each of a grid of warps, or of warpgroups, an equal part of a tile, as unrolled atoms."""
     height, width = shape[0] // teams[0], shape[1] // teams[1]
-    atom = (64, width) if engine.family == "wgmma" else (16, 8)
-    down, tile_row, row = schedule.split(inner.rows, height // atom[0], atom[0])
-    across, tile_column, column = schedule.split(inner.columns, width // atom[1], atom[1])
-    step, term = schedule.split(inner.terms, engine.terms)
+    atom = PRODUCTS[engine.atom(gpu, width)]
+    rows, columns, terms = atom.shape
+    down, tile_row, row = schedule.split(inner.rows, height // rows, rows)
+    across, tile_column, column = schedule.split(inner.columns, width // columns, columns)
+    step, term = schedule.split(inner.terms, terms)
     unrolled = [step, *inner.passes, tile_row, tile_column]
     schedule.reorder(down, across, *unrolled, row, column, term)
     bind_all(schedule, "thread", [down, across])
     bind_all(schedule, "unrolled", unrolled)
-    schedule.use_atom(inner.stage, engine.atom(gpu, width))
+    schedule.use_atom(inner.stage, atom.name)
 
 
 def interleave(schedule: Schedule, columns: str) -> None:

@@ -13,7 +13,7 @@ from kernsmith.ir.index import Var
 from kernsmith.ir.size import round_up
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
-from kernsmith.spaces.gpu.engines import Engine, cycles, thread_count
+from kernsmith.spaces.gpu.engines import Engine, Fma, cycles
 from kernsmith.spaces.gpu.tiles import ceil_power, shared_room
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
 from kernsmith.targets.atoms import MAX_BOX
@@ -93,7 +93,7 @@ def form_of(schedule: Schedule, stage: str, sides: Sides, engine: Engine) -> For
     length = size([term])
     along_one = length >= 0.7 * round_up(length, engine.terms) and length >= min(8, size(sides.depth))
     along_one &= all(isinstance(value, Read) for value in values) or len(sides.depth) == 1
-    if engine.family == "fma":
+    if isinstance(engine, Fma):
         return Form((Edge(sides.rows), Edge(sides.columns)), along_one)
     both = sides.rows, sides.columns
     values = [next(value for value in values if not value.variables.isdisjoint(loops)) for loops in both]
@@ -151,7 +151,7 @@ def tilings(schedule: Schedule, gpu: Gpu, nest: Nest, engine: Engine) -> list[tu
             down, across = map(Edge.cover, form.edges, most, engine.granules)
             shape, tiles = (down.points, across.points), size(sides.batch) * down.tiles * across.tiles
             two_steps = 2 * (sum(shape) + 8) * engine.terms * widest * max(len(nest.leaf.reads) - 1 + engine.split, 1)
-            if two_steps > room or thread_count(gpu, engine, *shape) > gpu.max_threads:
+            if two_steps > room or engine.threads(gpu, *shape) > gpu.max_threads:
                 continue
             gathers = sum(points for points, edge in zip(shape, form.edges, strict=True) if edge.gathered)
             gathers *= 1 + engine.split

@@ -12,7 +12,7 @@ from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.tiles import bind_all
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, size, stride
-from kernsmith.spaces.windows import affordable_tiles, constant_window, tile_count, transform_loops
+from kernsmith.spaces.windows import affordable_tiles, constant_window, rewritten_window, tile_count, transform_loops
 from kernsmith.targets.hardware import Gpu
 
 FEWEST_CHANNELS = 16
@@ -45,8 +45,7 @@ def winograd(schedule: Schedule, gpu: Gpu, stage: str, tile: int, epilogue: Sequ
     assert window is not None
     planar_input = any(stride(r.tensor, r.indices, window.channels[-1]) > 1 for r in reads(window.image))
     planar_output = nest.output_stride(window.features[-1]) != 1
-    rank, made = len(window.slides), schedule.rewrite(stage, f"winograd{tile}")
-    inputs, products, outputs = made[-2 * rank - 1 : -rank - 1], made[-rank - 1], made[-rank:]
+    inputs, products, outputs = rewritten_window(schedule, stage, window, tile)
     _transform(schedule, gpu, inputs, planar_input)
     thread = _transform(schedule, gpu, outputs, planar_output)
     contraction(schedule, gpu, products, ())

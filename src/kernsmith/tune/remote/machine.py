@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 from kernsmith.export import cpu_engine, opencl_engine
@@ -15,7 +14,7 @@ from kernsmith.export.opencl_driver import Cl, OpenClDevice
 from kernsmith.ir.errors import Error
 from kernsmith.targets.hardware import Cpu, Gpu
 from kernsmith.targets.local_gpu import described_opencl
-from kernsmith.targets.processors import MODELS, architecture_of, named_cpu, switched, vector_unit
+from kernsmith.targets.processors import MODELS, architecture_of, found_cpu, switched
 from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.remote.agent import Agent
 from kernsmith.tune.remote.device import RemoteDevice
@@ -60,20 +59,10 @@ def blaming(url: str) -> Iterator[None]:
 
 
 def processor(agent: Agent, survey: Survey) -> Cpu:
-    triple, architecture, caches = survey.triple, architecture_of(survey.triple), survey.cache_bytes
+    triple, architecture = survey.triple, architecture_of(survey.triple)
     features = switched(triple, feature_names(architecture, agent.call("present_features")), {})
     model = next(name for name in _NEUTRAL_MODELS[architecture] if features.issuperset(MODELS[architecture][name]))
-    usual = named_cpu(triple, model, agent.call("allowed_processors"))
-    vector_bytes, vector_registers = vector_unit(features)
-    return replace(
-        usual,
-        features=features,
-        vector_bytes=vector_bytes,
-        vector_registers=vector_registers,
-        l1_bytes=caches.get(1, usual.l1_bytes),
-        l2_bytes=caches.get(2, usual.l2_bytes),
-        l3_bytes=caches.get(3, caches.get(2, usual.l3_bytes)),
-    )
+    return found_cpu(triple, model, features, agent.call("allowed_processors"), survey.cache_bytes)
 
 
 def opencl_device_named(agent: Agent, name: str) -> RemoteDevice:
