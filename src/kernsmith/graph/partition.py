@@ -18,7 +18,7 @@ from kernsmith.graph.fusion import groups
 from kernsmith.graph.inlining import with_maps_inlined
 from kernsmith.graph.integers import with_integer_products
 from kernsmith.graph.layouts import with_layouts
-from kernsmith.graph.masked_rows import with_masked_rows_last
+from kernsmith.graph.masks import with_masks_streamable
 from kernsmith.graph.precision import with_precision
 from kernsmith.graph.ranges import Range, ranges_of
 from kernsmith.graph.reciprocals import with_reciprocals
@@ -39,7 +39,7 @@ from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu
 
 PASSES = (
-    with_masked_rows_last,
+    with_masks_streamable,
     with_factors_hoisted,
     with_scales_folded,
     with_reciprocals,

@@ -405,6 +405,13 @@ def unwidened(value: Expr) -> Expr:
     return value
 
 
+def without_float_casts(value: Expr) -> Expr:
+    """The value under any casts between float types, whether or not they round."""
+    while isinstance(value, Apply) and value.op is Op.CAST and value.dtype.is_float and value.args[0].dtype.is_float:
+        value = value.args[0]
+    return value
+
+
 def halves(value: Expr) -> tuple[Expr, Expr] | None:
     """The two sides of a product, looking through the widening of a whole product."""
     match value:

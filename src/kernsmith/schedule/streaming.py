@@ -12,26 +12,24 @@ from kernsmith.ir.expr import (
     Apply,
     Const,
     Expr,
-    Holds,
     Op,
     Read,
-    Rewriter,
     Tensor,
     apply,
     cast,
     factors,
-    reads,
-    replacing_reads,
     select,
     substituted,
+    without_float_casts,
 )
-from kernsmith.ir.guard import ALWAYS, Guard
+from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index, Var
 from kernsmith.ir.program import Leaf, Loop, Program, Tree, leaves, mapped
 from kernsmith.ir.size import ceil_div
 from kernsmith.schedule.initial import copy, nest
 from kernsmith.schedule.placement import inline
-from kernsmith.schedule.tree import Names, find_leaf, own_nest, read_in, readers, replaced, writers, written_in
+from kernsmith.schedule.scores import is_read_of, unmasked, with_scores_unscaled, with_scores_widened
+from kernsmith.schedule.tree import Names, find_leaf, own_nest, read_in, readers, replaced, written_in
 
 Item = TypeVar("Item")
 
@@ -54,8 +52,7 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
     Whenever the maximum rises, the sums so far are scaled down. Blocks whose terms are all masked are skipped.
     With `narrow`, an exponential that multiplies a half type is rounded to it, as tensor cores need.
     """
-    for prepared in (_scores_widened, _mask_selected):
-        program = prepared(program, find_leaf(program, stage)[0])
+    program = with_scores_widened(program, find_leaf(program, stage)[0])
     peak, path = find_leaf(program, stage)
     if peak.reducer is None or peak.reducer.op is not Op.MAX or len(peak.reduced) != 1:
         raise ScheduleError(f"cannot stream {stage}: it must be a maximum over one axis")
@@ -68,7 +65,8 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
     sums = [_as_sum(program, leaf, peak, len(shared)) for leaf in readers(program, [maximum]) if leaf.reducer]
     if not sums:
         raise ScheduleError(f"cannot stream {stage}: no sum depends on it")
-    program, factor = _scores_unscaled(program, peak, sums)
+    others = [value for found in sums for value in (*found.weights, *(scale for _, scale in found.scales))]
+    program, factor = with_scores_unscaled(program, peak, [found.leaf for found in sums], others)
 
     def power(value: Expr, shift: Expr) -> Expr:
         gap = apply(Op.SUB, value, shift)
@@ -127,8 +125,8 @@ def stream_reduction(program: Program, stage: str, size: int, narrow: bool = Fal
         program = replaced(program, found.term.name, *_body_of(program, found.term.name))
     steps += copy(f"{maximum.name}_kept", risen, maximum, names)
 
-    unmasked = _unmasked(program, score).somewhere({*rows, offset})
-    steps = [mapped(step, lambda leaf: replace(leaf, guard=leaf.guard & unmasked)) for step in steps]
+    seen = unmasked(program, score).somewhere({*rows, offset})
+    steps = [mapped(step, lambda leaf: replace(leaf, guard=leaf.guard & seen)) for step in steps]
     return _placed(program, own[0].name, starts, Loop(block, tuple(steps), ordered=True))
 
 
@@ -148,67 +146,6 @@ def _placed(program: Program, name: str, starts: Sequence[Tree], stream: Loop) -
     if read_in(stream) & written_in(*siblings[siblings.index(old) + 1 :]):
         raise ScheduleError(f"cannot stream {leaves(old)[0].name}: its sums read tensors that are made after it")
     return replaced(program, name, *starts, stream)
-
-
-def _map_of(program: Program, value: Expr) -> Leaf | None:
-    """The map that alone makes what a value reads, if that is no output."""
-    if not isinstance(value, Read) or value.tensor in program.outputs:
-        return None
-    makers = writers(program, value.tensor)
-    return makers[0] if len(makers) == len(makers[0].targets if makers else ()) == 1 and not makers[0].reducer else None
-
-
-def _scores_unscaled(program: Program, peak: Leaf, sums: Sequence[_Sum]) -> tuple[Program, float]:
-    """Take a positive constant factor out of the scores: it costs nothing beside the exponential's own."""
-    if (maker := _map_of(program, score := peak.values[0])) is None or not isinstance(score, Read):
-        return program, 1
-    tensors, members = {*maker.targets, *peak.targets}, {peak, *(found.leaf for found in sums)}
-    others = reads(*(value for found in sums for value in (*found.weights, *(scale for _, scale in found.scales))))
-    private = members.issuperset(readers(program, tensors)) and tensors.isdisjoint(r.tensor for r in others)
-    if not private or peak.targets[0] in program.outputs or not score.guard.always:
-        return program, 1
-    value, kept, masked = maker.values[0], None, Const(score.dtype.limits[0], score.dtype)
-    if isinstance(value, Apply) and value.op is Op.SELECT and value.args[2] == masked:
-        kept, value, _ = value.args
-    match value:
-        case Apply(Op.MUL, (raw, Const(factor))) if 0 < factor <= 1:
-            value = raw if kept is None else select(kept, raw, masked)
-            return replaced(program, maker.name, replace(maker, values=(value,))), factor
-    return program, 1
-
-
-def _scores_widened(program: Program, peak: Leaf) -> Program:
-    """Keep scores of a half type in float32: rounding each would cost as much as its exponential."""
-    score = _unwrapped(peak.values[0])
-    if not score.dtype.is_half or (maker := _map_of(program, score)) is None:
-        return program
-    (half,) = maker.targets
-    wide = replace(half, dtype=half.dtype.arithmetic)
-    narrowed = replacing_reads(lambda r: cast(replace(r, tensor=wide), half.dtype) if r.tensor is half else r)
-    kept = Rewriter(lambda node: _unwrapped(node) if node.dtype is wide.dtype and _reads(node, wide) else node)
-    for user in readers(program, [half]):
-        program = replaced(program, user.name, user.rewritten(narrowed).rewritten(kept))
-    return replaced(program, maker.name, replace(maker, targets=(wide,), values=(_wide(maker.values[0]),)))
-
-
-def _mask_selected(program: Program, peak: Leaf) -> Program:
-    """Where positions decide whether minus infinity is added to a score, select it: masked blocks are then skipped."""
-    if (maker := _map_of(program, peak.values[0])) is not None:
-        match maker.values[0]:
-            case Apply(Op.ADD, (score, Apply(Op.SELECT, (Holds() as masked, Const(low) as lowest, Const(0))))):
-                if low == score.dtype.limits[0]:
-                    value = select(apply(Op.NOT, masked), score, lowest)
-                    return replaced(program, maker.name, replace(maker, values=(value,)))
-    return program
-
-
-def _wide(value: Expr) -> Expr:
-    """A value of a half type, computed in float32 with no rounding on the way."""
-    if isinstance(value, Const):
-        return Const(value.value, value.dtype.arithmetic)
-    if isinstance(value, Apply) and value.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SELECT):
-        return apply(value.op, *(_wide(arg) if arg.dtype is value.dtype else arg for arg in value.args))
-    return cast(_unwrapped(value), value.dtype.arithmetic)
 
 
 def _maps_inlined(program: Program, maximum: Tensor) -> Program:
@@ -231,16 +168,18 @@ def _as_sum(program: Program, leaf: Leaf, peak: Leaf, depth: int) -> _Sum:
     row, weights, scales = None, [], []
     pending = [leaf.values[0]]
     while pending:
-        match factor := _unwrapped(pending.pop()):
+        match factor := without_float_casts(pending.pop()):
             case Apply(Op.MUL):
                 pending += factors(factor)
             case Apply(Op.DIV, (dividend, divisor)) if term not in divisor.variables:
                 pending.append(dividend)
                 scales.append((Op.DIV, divisor))
-            case Apply(Op.EXP, (Apply(Op.SUB, (score, shift)),)) if row is None and _reads(shift, peak.targets[0]):
-                row = shift.indices if isinstance(shift := _unwrapped(shift), Read) else ()
+            case Apply(Op.EXP, (Apply(Op.SUB, (score, shift)),)) if row is None and is_read_of(shift, peak.targets[0]):
+                row = shift.indices if isinstance(shift := without_float_casts(shift), Read) else ()
                 renaming = {i.var: own for i, own in zip(peak.indices, row, strict=True) if i.var}
-                if _unwrapped(score) != _unwrapped(substituted(peak.values[0], {**renaming, peak_term: term.index})):
+                if without_float_casts(score) != without_float_casts(
+                    substituted(peak.values[0], {**renaming, peak_term: term.index})
+                ):
                     raise refusal
             case _ if term not in factor.variables:
                 scales.append((Op.MUL, factor))
@@ -249,29 +188,3 @@ def _as_sum(program: Program, leaf: Leaf, peak: Leaf, depth: int) -> _Sum:
     if row is None or term.extent != peak_term.extent:
         raise refusal
     return _Sum(leaf, tuple(x.var for x in own if x.var is not term), term, row, tuple(weights), tuple(scales))
-
-
-def _unwrapped(value: Expr) -> Expr:
-    """The value without casts between float types, whose rounding the stream is free to skip."""
-    while isinstance(value, Apply) and value.op is Op.CAST and value.dtype.is_float and value.args[0].dtype.is_float:
-        value = value.args[0]
-    return value
-
-
-def _reads(value: Expr, tensor: Tensor) -> bool:
-    return isinstance(value := _unwrapped(value), Read) and value.tensor is tensor
-
-
-def _unmasked(program: Program, score: Expr) -> Guard:
-    """A guard outside which the score is minus infinity."""
-    match score := _unwrapped(score):
-        case Apply(Op.SELECT, (Holds(guard), _, Const(value))) if value == score.dtype.limits[0]:
-            return guard
-        case Read(_, _, guard, fill) if not guard.always:
-            return guard if fill == score.dtype.limits[0] else ALWAYS
-        case Read(tensor, indices) if len(found := writers(program, tensor)) == 1 and found[0].reducer is None:
-            (maker,) = found
-            if all(index.var or index.constant == 0 for index in maker.indices):
-                place = {i.var: index for i, index in zip(maker.indices, indices, strict=True) if i.var}
-                return _unmasked(program, substituted(maker.values[0], place))
-    return ALWAYS
