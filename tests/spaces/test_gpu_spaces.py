@@ -1,5 +1,6 @@
 """Every point of the GPU spaces is right, and within its target's limits."""
 
+import math
 import re
 
 import numpy as np
@@ -195,6 +196,27 @@ def test_multicast_equals_the_reference(module, sharing, resident):
         pytest.skip("wgmma is Hopper's alone")
     decide = deciding(multicast=sharing, blocks_a_processor=resident)
     assert_matches_reference(ks.Executable(planned(module, "cuda", decide=decide)), module)
+
+
+def test_every_multicast_on_offer_suits_a_run_time_size():
+    (task,) = ks.extract_tasks(linear(ks.dim("rows", min=1, max=4096, typical=[4096]), 256, 1024, "float16"), HOPPER)
+    default = default_schedule(task, ks.Target(HOPPER))
+    (offered,) = (decision.options for decision in default.trace.decisions if decision.name == "multicast")
+    assert len(offered) > 1
+    for sharing in offered:
+        schedule = ks.Schedule(task, HOPPER, deciding(multicast=sharing))
+        default_space(schedule)
+        assert lower(schedule.program, schedule.target.hardware).kernels[0].cluster == math.prod(sharing)
+
+
+@pytest.mark.parametrize(("size", "features", "groups"), [(14, 512, 1), (56, 64, 2)])
+def test_a_float32_convolution_with_channels_first_lowers_untuned(size, features, groups):
+    x, filters = ks.placeholder((2, 64, size, size)), np.ones((features, 64 // groups, 3, 3), np.float32)
+    y = ks.ops.relu(ks.ops.conv(x, ks.constant(filters), None, 1, 1, groups=groups))
+    (task,) = ks.extract_tasks(ks.function([x], [y]), HOPPER)
+    schedule = default_schedule(task, ks.Target(HOPPER))
+    assert "split_precision" in str(schedule.trace)
+    assert lower(schedule.program, schedule.target.hardware).kernels
 
 
 @pytest.mark.parametrize("target", [HOPPER, AMPERE])

@@ -49,7 +49,7 @@ def cut(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling) -> Cut:
     form = form_of(schedule, stage, Nest.of(schedule, stage).sides()[tiling.side], engine)
     covers = list(map(Edge.cover, form.edges, (tiling.rows, tiling.columns), engine.granules))
     interleaved = _interleaved(schedule, engine, stage, tiling, covers)
-    early = [name for name in schedule.rewrite(stage, "split_precision") if name != stage] if engine.split else []
+    early = _split_precision(schedule, stage) if engine.split else []
     nest = Nest.of(schedule, stage)
     sides = nest.sides()[tiling.side]
     both, last = (sides.rows, sides.columns), len(sides.depth) - engine.split
@@ -93,6 +93,15 @@ def cut(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling) -> Cut:
         width=math.gcd(aligned_width(both[along_columns][-1].extent, 8), covers[along_columns].patch[-1]),
         early=early,
     )
+
+
+def _split_precision(schedule: Schedule, stage: str) -> list[str]:
+    """Returns the stages that split the operands."""
+    loops = schedule.loops(stage)
+    made = schedule.rewrite(stage, "split_precision")
+    # The new loops follow the result's layout, and a tiling counts the sides in the order of the old ones.
+    schedule.reorder(*loops)
+    return [name for name in made if name != stage]
 
 
 def _interleaved(schedule: Schedule, engine: Engine, stage: str, tiling: Tiling, covers: Sequence[Cover]) -> bool:

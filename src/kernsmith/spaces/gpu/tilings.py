@@ -16,7 +16,7 @@ from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, Fma, cycles
 from kernsmith.spaces.gpu.tiles import ceil_power, shared_room
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
-from kernsmith.targets.atoms import MAX_BOX
+from kernsmith.targets.atoms import MAX_BOX, MAX_BOX_AXES
 from kernsmith.targets.hardware import Gpu
 
 MAX_TILINGS = 24
@@ -99,9 +99,10 @@ def form_of(schedule: Schedule, stage: str, sides: Sides, engine: Engine) -> For
     values = [next(value for value in values if not value.variables.isdisjoint(loops)) for loops in both]
     weights = [is_weight(schedule, value) and isinstance(term.extent, int) for value in values]
     bulk = along_one and engine.bulk
-    bulk &= all(
-        weight or _boxes(v, loops, term, engine) for weight, v, loops in zip(weights, values, both, strict=True)
-    )
+    for weight, value, loops in zip(weights, values, both, strict=True):
+        # Packed weights have an axis for their side, and one for each other loop that they use.
+        packed_axes = 1 + engine.split + len(value.variables.difference(loops))
+        bulk &= packed_axes <= MAX_BOX_AXES if weight else _boxes(value, loops, term, engine)
 
     def edge(loops: Sequence[Var], value: Expr, weight: bool) -> Edge:
         if weight or not isinstance(value, Read):
