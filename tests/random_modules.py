@@ -145,6 +145,12 @@ def running_sum(draw):
     return ks.scan(x.shape[:1], x.shape[1], lambda i: ks.const(0, "float32"), lambda total, t, i: total + x[i, t])
 
 
+def recurrent_layer(draw):
+    layer, gates = draw.pick((ks.ops.rnn, 1), (ks.ops.gru, 3), (ks.ops.lstm, 4))
+    x, hidden = draw.input(draw.pick(1, 3), draw.maybe_dim("batch"), 3), draw.pick(1, 5, 11)
+    return layer(x, draw.weight(gates * hidden, 3), draw.either(gates * hidden, hidden))[0]
+
+
 def three_operands(draw):
     rows, first, second, rank = draw.size(), draw.pick(2, 5), draw.size(), draw.size()
     x, b, c = draw.input(rows, first, second), draw.either(first, rank), draw.either(second, rank)
@@ -188,7 +194,7 @@ KINDS = {
     for kind in (
         *(matmul, batched_matmul, convolution, grouped_convolution, pool, reduction, argmax, softmax),
         *(layer_norm, attention, rearrangement, gather, scatter, running_sum, three_operands),
-        *(gram, gathered_product, transposed_convolution, two_layers, quantised_linear),
+        *(gram, gathered_product, transposed_convolution, two_layers, quantised_linear, recurrent_layer),
     )
 }
 

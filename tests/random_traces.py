@@ -42,6 +42,7 @@ def random_space(seed, steps=12, bindings=("parallel", "vector", "unrolled")):
                 lambda: schedule.inline(stage),
                 lambda: schedule.compute_at(stage, pick(every_loop), memory),
                 lambda: schedule.consume_at(stage, pick(every_loop)),
+                lambda: schedule.distribute(loop),
                 lambda: schedule.stage_in(
                     stage, operand, at, memory if at else None, pick([None, by]), pick([False, True])
                 ),

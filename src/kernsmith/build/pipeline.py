@@ -63,7 +63,9 @@ def _launch(symbol: str, kernel: Kernel, hardware: Hardware) -> Launch:
     threads = greatest(kernel.thread.extent) if kernel.thread else 1
     shape = kernel.item.extent, threads, kernel.shared_bytes, kernel.cluster
     launch = Launch(symbol, kernel.parameters, kernel.sizes, *shape, kernel.tensor_maps, kernel.overlapped)
-    if isinstance(hardware, Cpu) or hardware.language is not Language.WGSL:
+    if isinstance(hardware, Cpu):
+        return replace(launch, wave=kernel.wave)
+    if hardware.language is not Language.WGSL:
         return launch
     return replace(launch, bindings=bindings(kernel.parameters, stored_to(kernel), hardware), turns=turns(kernel.body))
 

@@ -90,7 +90,7 @@ def resize(code: Code, frame: Word) -> None:
     with code.counting(0, model[Model.launch_count]) as number:
         launch, step = launch_at(frame, number), frame.field(CpuFrame.call)[Call.steps] + number * ctypes.sizeof(Step)
         step[Step.function], step[Step.grid] = launch[Launch.code], grid_of(frame, number)
-        step[Step.sizes] = sizes_of(frame, launch)
+        step[Step.wave], step[Step.sizes] = launch[Launch.wave], sizes_of(frame, launch)
         step[Step.first_buffer], step[Step.buffer_count] = launch[Launch.first_buffer], launch[Launch.buffer_count]
 
 

@@ -51,7 +51,9 @@ MEANINGS = {
 class Launch(ctypes.Structure):
     """`code` is a function's address on a CPU, and a position in `Model.sources` on a GPU."""
 
-    _fields_ = word_fields("code", "symbol", "threads", "first_buffer", "buffer_count", "first_size", "size_count")
+    _fields_ = word_fields(
+        "code", "symbol", "threads", "wave", "first_buffer", "buffer_count", "first_size", "size_count"
+    )
 
 
 class Model(ctypes.Structure):
@@ -125,6 +127,7 @@ def stored_model(
             code=function(launch.symbol) if is_cpu else step.kernel,
             symbol=storage.text(launch.symbol),
             threads=launch.threads,
+            wave=launch.wave,
             first_buffer=first_buffer,
             buffer_count=len(step.places),
             first_size=first_size,

@@ -46,6 +46,7 @@ class Launch:
     overlapped: bool = False  # It may start before the launch before it ends, and waits for that by itself.
     bindings: tuple[tuple[tuple[int, int, int, int, bool], ...], ...] = ()  # For WGSL: see `targets.bindings.Piece`.
     turns: Extent = 0  # For WGSL: the most turns that the loops of one thread take in all.
+    wave: int = 0  # For a CPU: as in `Kernel`.
 
 
 @dataclass(frozen=True, eq=False)

@@ -126,3 +126,4 @@ class Kernel:
     tensor_maps: tuple[TensorMap, ...] = ()
     overlapped: bool = False  # It waits for the kernel before it by itself.
     rough: bool = False  # It multiplies half types, beside whose rounding a quick `exp` is exact enough.
+    wave: int = 0  # If not zero, so many consecutive items run at a time, and the next start when those have ended.

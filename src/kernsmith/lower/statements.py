@@ -101,7 +101,7 @@ class Statements:
                 last = self.body(loop, context.at(var, var.extent - 1).knowing(outside))
                 running, stops = running.knowing(before_last), (*stops, Index.of(var.extent - 1))
         body = self.body(loop, running)
-        return _conditional(outside, (For(var, body, starts, stops), *last) if body else last)
+        return conditional(outside, (For(var, body, starts, stops), *last) if body else last)
 
     def body(self, loop: Loop, context: Context) -> tuple[Statement, ...]:
         """One iteration of a loop, in a context inside it."""
@@ -111,7 +111,7 @@ class Statements:
         context = context.knowing(needed)
         tests = _interior_tests(loop, context) if loop.peeled else []
         hints = prefetches(loop, context.path, context.known, context.unrolled)
-        return _conditional(needed, (*hints, *self._versions(loop.body, tests, context)))
+        return conditional(needed, (*hints, *self._versions(loop.body, tests, context)))
 
     def _versions(self, body: Sequence[Tree], tests: Sequence[Guard], context: Context) -> tuple[Statement, ...]:
         """A copy of the body for each outcome of the tests, lowered knowing that outcome."""
@@ -148,7 +148,7 @@ class Statements:
         values = tuple(substituted(value, context.unrolled) for value in store.values)
         if guarded:
             values = tuple(map(_assuming(context.known & guard), values))
-        return _conditional(
+        return conditional(
             guard, (Store(store.buffers, store.address.substituted(context.unrolled), values, lane, mask),)
         )
 
@@ -176,7 +176,7 @@ class Statements:
         return uniform, Store(leaf.targets, address, values, lane, mask), bool(_guards(*values))
 
 
-def _conditional(guard: Guard, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
+def conditional(guard: Guard, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
     if guard.never or not body:
         return ()
     return body if guard.always else (If(guard, body),)

@@ -128,14 +128,21 @@ def gru(
     With `reset_after`, the reset gate scales the product with the state, and not the state before it.
     """
     gate, squash = activations
-    weights = _gates(recurrence, order, "rzn", name)
-    shifts = _gates(full(recurrence.shape[:1], 0) if recurrent_bias is None else recurrent_bias, order, "rzn", name)
+    shift = full(recurrence.shape[:1], 0) if recurrent_bias is None else recurrent_bias
+    weights, shifts = (_gates(stacked, order, "rzn", name) for stacked in (recurrence, shift))
 
     def cell(drive: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         drives, (state,) = _gates(drive, order, "rzn", name), states
-        reset, update = (gate(add(drives[n], linear(state, weights[n], shifts[n], name=name))) for n in (0, 1))
-        recalled = linear(state if reset_after else multiply(reset, state), weights[2], shifts[2], name=name)
-        new = squash(add(drives[2], multiply(reset, recalled) if reset_after else recalled))
+        if reset_after:
+            recalled = _gates(linear(state, recurrence, shift, name=name), order, "rzn", name)
+        else:
+            recalled = [linear(state, weights[n], shifts[n], name=name) for n in (0, 1)]
+        reset, update = (gate(add(drives[n], recalled[n])) for n in (0, 1))
+        if reset_after:
+            kept = multiply(reset, recalled[2])
+        else:
+            kept = linear(multiply(reset, state), weights[2], shifts[2], name=name)
+        new = squash(add(drives[2], kept))
         return [elementwise(lambda z, n, h: (1 - z) * n + z * h, update, new, state, name=name)]
 
     return _run(x, weight, recurrence, bias, 3, [hidden], cell, lengths, reverse, name)

@@ -38,7 +38,8 @@ class CpuDevice:
         linked = {kernel: self._linker.link(plan.kernels[kernel].code, names) for kernel, names in symbols.items()}
         rows, next_size, next_buffer = [], 0, 0
         for step in plan.steps:
-            rows.append((linked[step.kernel][step.launch.symbol], 0, next_size, next_buffer, len(step.places)))
+            function = linked[step.kernel][step.launch.symbol]
+            rows.append((function, 0, step.launch.wave, next_size, next_buffer, len(step.places)))
             next_size += ctypes.sizeof(ctypes.c_int64) * len(step.launch.sizes)
             next_buffer += len(step.places)
         self._steps = np.array(rows, np.dtype(Step))

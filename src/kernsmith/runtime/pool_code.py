@@ -3,6 +3,7 @@
 A launch's items are cut into units, and each thread is dealt a contiguous share of them. A thread claims units from the
 front of its own share, and then from the back of the others'. It reads the launch only after a claim, which keeps the
 launch from ending. So a worker may arrive at any time, or never: nothing waits for threads, only for units.
+A launch in waves is dealt one wave at a time.
 
 The orderings hold on weakly ordered processors. A launch and all earlier results are published by the release that
 deals a share, and read after the acquire that claims from it. Results come back by the release that counts units off.
@@ -26,9 +27,9 @@ def _share_of(pool: Word, thread: Word) -> Word:
     return pool + ctypes.sizeof(Pool) + thread * ctypes.sizeof(Share)
 
 
-def _unit_count(pool: Word, step: Word) -> Word:
-    grid, most = step[Step.grid], pool[Pool.threads] * UNITS_A_THREAD
-    return (grid < most).choose(grid, most)
+def _unit_count(pool: Word, items: Word) -> Word:
+    most = pool[Pool.threads] * UNITS_A_THREAD
+    return (items < most).choose(items, most)
 
 
 def _ends(units: Word) -> tuple[Word, Word]:
@@ -55,9 +56,9 @@ def drain(code: Code, pool: Word, thread: Word) -> None:
             count = (back - front + 2) // 3
             rest = own.choose(units + (count << _HALF), units - count)
             with code.when(share.field(Share.units).swap_and_acquire(units, rest)):
-                step, low = share[Share.step], own.choose(front, back - count)
-                begin, end = (unit * step[Step.grid] // _unit_count(pool, step) for unit in (low, low + count))
-                code.call(run_items, share[Share.call], step, thread, begin, end)
+                first, items, low = share[Share.first], share[Share.count], own.choose(front, back - count)
+                begin, end = (first + unit * items // _unit_count(pool, items) for unit in (low, low + count))
+                code.call(run_items, share[Share.call], share[Share.step], thread, begin, end)
                 done.set(done.get() + count)
         with code.when(done.get()):
             pool.field(Pool.unfinished).subtract_and_release(done.get())
@@ -116,14 +117,14 @@ def acquire(code: Code, pool: Word) -> Word:
     return granted.get()
 
 
-def run_parallel(code: Code, pool: Word, call: Word, step: Word) -> None:
-    threads, units = pool[Pool.threads], _unit_count(pool, step)
+def run_parallel(code: Code, pool: Word, call: Word, step: Word, first: Word, items: Word) -> None:
+    threads, units = pool[Pool.threads], _unit_count(pool, items)
     unfinished, asleep = pool.field(Pool.unfinished), pool.field(Pool.asleep)
     unfinished.store(units, "monotonic")
     with code.counting(0, threads) as thread:
         front, back = ((edge * units + threads - 1) // threads for edge in (thread, thread + 1))
         share = _share_of(pool, thread)
-        share[Share.step], share[Share.call] = step, call
+        share[Share.step], share[Share.call], share[Share.first], share[Share.count] = step, call, first, items
         share.field(Share.units).store(front << _HALF | back, "release")
     code.builder.fence("seq_cst")
     with code.when(asleep.load("monotonic")):
@@ -157,7 +158,9 @@ def _run_step(code: Code, call: Word, step: Word, owner: Variable) -> None:
     with code.when(several & owner.get().equals(0)):
         owner.set(code.call(acquire, pool))
     with code.when(shared := several & owner.get()):
-        code.call(run_parallel, pool, call, step)
+        items = step[Step.wave].choose(step[Step.wave], grid)
+        with code.counting(0, grid // items) as wave:
+            code.call(run_parallel, pool, call, step, wave * items, items)
     with code.when(shared.equals(0)), code.when(grid):
         code.call(run_items, call, step, 0, 0, grid)
 

@@ -23,7 +23,7 @@ def word_fields(*names: str) -> list[tuple[str, Any]]:
 
 
 class Step(ctypes.Structure):
-    _fields_ = word_fields("function", "grid", "sizes", "first_buffer", "buffer_count")
+    _fields_ = word_fields("function", "grid", "wave", "sizes", "first_buffer", "buffer_count")
 
 
 class Call(ctypes.Structure):
@@ -36,9 +36,12 @@ class Call(ctypes.Structure):
 
 
 class Share(ctypes.Structure):
-    """One thread's part of a launch. `units` holds the unclaimed range, as `front << 32 | back`."""
+    """One thread's part of a launch. `units` holds the unclaimed range, as `front << 32 | back`.
 
-    _fields_ = _apart(("units", "step", "call", "pool", "thread", "worker"))
+    The units cut up `count` items from `first`: the whole launch, or one wave of it.
+    """
+
+    _fields_ = _apart(("units", "first", "count", "step", "call", "pool", "thread", "worker"))
 
 
 class Pool(ctypes.Structure):

@@ -12,7 +12,7 @@ from kernsmith.ir.graph import Graph, Task
 from kernsmith.ir.index import Var
 from kernsmith.ir.program import Leaf, Program
 from kernsmith.ir.trace import Call, Decision, Plain, Trace, plain
-from kernsmith.schedule import hardware, loops, memory, placement, rewrite, streaming
+from kernsmith.schedule import distribution, hardware, loops, memory, placement, rewrite, streaming
 from kernsmith.schedule.initial import unscheduled
 from kernsmith.schedule.tree import find_leaf, find_loop
 from kernsmith.targets import Target
@@ -26,7 +26,7 @@ PRIMITIVES: dict[str, Callable[..., Program]] = {
         list[Callable[..., Program]],
         [
             *(loops.split, loops.fuse, loops.reorder, loops.reverse, loops.peel, loops.pad, loops.bind, loops.prefetch),
-            *(placement.inline, placement.compute_at, placement.consume_at),
+            *(placement.inline, placement.compute_at, placement.consume_at, distribution.distribute),
             *(memory.stage_in, memory.stage_out, memory.set_layout, memory.factor_reduction),
             *(streaming.stream_reduction, rewrite.rewrite),
             *(hardware.stage_factor, hardware.spill, hardware.use_atom, hardware.pipeline, hardware.specialise_warps),
@@ -152,6 +152,9 @@ class Schedule:
 
     def consume_at(self, stage: str, at: str) -> None:
         self._apply(placement.consume_at, stage, at)
+
+    def distribute(self, loop: str) -> None:
+        self._apply(distribution.distribute, loop)
 
     def stage_in(
         self,

@@ -6,7 +6,8 @@ from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.contraction import contraction
 from kernsmith.spaces.cpu.dots import round_operands
 from kernsmith.spaces.cpu.products import ranked_sides
-from kernsmith.spaces.cpu.rows import inner_stages, rows
+from kernsmith.spaces.cpu.recurrences import recurrence
+from kernsmith.spaces.cpu.rows import rows
 from kernsmith.spaces.cpu.vectors import vectorise
 from kernsmith.spaces.cpu.winograd import algorithms, winograd
 from kernsmith.spaces.groups import Group, Recurrent, groups, lay_out_as_written
@@ -17,9 +18,7 @@ from kernsmith.targets.hardware import Cpu
 def cpu_space(schedule: Schedule, cpu: Cpu) -> None:
     for group in groups(schedule):
         if isinstance(group, Recurrent):
-            for run in group.runs:
-                schedule.bind(run.name, "parallel")
-            inner_stages(schedule, cpu, group.stages, group.runs[-1].name)
+            recurrence(schedule, cpu, group)
             continue
         departures = schedule.departures
         with schedule.attempt():

@@ -138,11 +138,8 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
             weights = []
 
     steps = unroll(schedule, loops, schedule.choose("unroll", [1, 2] if spare else [2, 4, 1]))
-    # A panel that is read only once streams as fast as the hardware's own prefetcher can go.
-    reused = size(sides.rows) > tile.rows
     for packed, at in weights:
-        if schedule.choose("prefetch", [reused, not reused]):
-            prefetch_panels(schedule, packed, steps, at)
+        prefetch_panels(schedule, packed, steps, at, size(sides.rows) > tile.rows)
     accumulate_in_registers(schedule, loops, held)
     if dot:
         schedule.use_atom(stage, dot.name)

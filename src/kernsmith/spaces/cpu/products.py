@@ -11,9 +11,9 @@ from kernsmith.ir.index import Var, flattened, unflattened
 from kernsmith.ir.size import product
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.dots import dots_for
-from kernsmith.spaces.cpu.tiles import Tile, bind_tile, lanes_for, pack, tiles_by_speed
+from kernsmith.spaces.cpu.tiles import Tile, bind_tile, choose_tile, lanes_for, pack, tiles_by_speed
 from kernsmith.spaces.cpu.vectors import MAX_WINDOW, vectorise
-from kernsmith.spaces.groups import take_epilogue
+from kernsmith.spaces.groups import epilogue_of, take_epilogue
 from kernsmith.spaces.nest import Nest, Sides, conversion_steps, is_constant, names, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
 
@@ -131,9 +131,10 @@ def unroll(schedule: Schedule, loops: Tiled, factor: int) -> str | None:
     return name
 
 
-def prefetch_panels(schedule: Schedule, packed: str, steps: str | None, panels: str) -> None:
+def prefetch_panels(schedule: Schedule, packed: str, steps: str | None, panels: str, reused: bool) -> None:
     """While one panel of packed weights is in use, fetch the next."""
-    if steps is not None:
+    # A panel that is read only once streams as fast as the hardware's own prefetcher can go.
+    if steps is not None and schedule.choose("prefetch", [reused, not reused]):
         schedule.prefetch(steps, schedule.stage(packed).targets[0].name, panels)
 
 
@@ -144,7 +145,7 @@ def accumulate_in_registers(schedule: Schedule, loops: Tiled, at: str) -> None:
 
 
 def inner_contraction(
-    schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, tile: Tile, at: str, epilogue: Sequence[str] = ()
+    schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, tile: Tile, at: str | None, epilogue: Sequence[str] = ()
 ) -> list[str]:
     """A contraction inside a work item `at`, small enough to need no blocking. Returns the epilogue left over."""
     loops = tiled(schedule, nest, sides, tile)
@@ -162,11 +163,26 @@ def inner_contraction(
         elif not contiguous(access, sides.columns) or (in_memory and size(sides.rows) > FEW_ROWS):
             # As far out as the operand stays the same: a tile of queries is packed once for all blocks of keys.
             used = {var.name for var in access.variables}
-            place = [loop for loop in shared if loop == at or loop in used or not in_memory][-1]
+            place = next((loop for loop in shared[::-1] if loop == at or loop in used or not in_memory), None)
             vectorise(schedule, cpu, pack(schedule, nest.name, operand, place, order[len(shared) :]), place)
     steps = unroll(schedule, loops, 2)
     for packed in streamed:
-        if schedule.choose("prefetch", [True, False]):
-            prefetch_panels(schedule, packed, steps, loops.column_tiles)
+        prefetch_panels(schedule, packed, steps, loops.column_tiles, size(sides.rows) > tile.rows)
     accumulate_in_registers(schedule, loops, loops.row_tiles)
     return take_epilogue(schedule, epilogue, loops.row_tiles)
+
+
+def inner_stages(schedule: Schedule, cpu: Cpu, stages: Sequence[str], at: str | None) -> None:
+    """Schedule stages that lie inside a work item, each contraction with the maps that follow it."""
+    pending = list(stages)
+    while pending:
+        nest = Nest.of(schedule, pending.pop(0), at)
+        options = ranked_sides(schedule, cpu, nest) if nest.sides() else [None]
+        if (sides := options[0]) is None:
+            vectorise(schedule, cpu, nest.name, at)
+            continue
+        following = [leaf for leaf in schedule.program.leaves if leaf.name in pending[:1]]
+        epilogue = [leaf.name for leaf in epilogue_of(schedule, nest.leaf, [nest.leaf, *following])]
+        tiles = tiles_by_speed(cpu, lanes_for(cpu, nest.leaf), size(sides.rows), size(sides.columns))
+        left = inner_contraction(schedule, cpu, nest, sides, choose_tile(schedule, tiles), at, epilogue)
+        pending = [stage for stage in pending if stage not in epilogue or stage in left]

@@ -9,10 +9,10 @@ from kernsmith.ir.expr import Op
 from kernsmith.ir.index import Var
 from kernsmith.ir.size import greatest, typical
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.cpu.products import contiguous, inner_contraction, ranked_sides
-from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, choose_tile, lanes_for, pack, tiles_by_speed
+from kernsmith.spaces.cpu.products import contiguous, inner_stages
+from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, lanes_for, pack, tiles_by_speed
 from kernsmith.spaces.cpu.vectors import is_costly, vectorise
-from kernsmith.spaces.groups import Group, epilogue_of, take_epilogue
+from kernsmith.spaces.groups import Group, take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, names, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
 
@@ -160,19 +160,3 @@ def _pad_rows(schedule: Schedule, item: str) -> None:
         if item in schedule.loops(stage) and (row := schedule.stage(stage).indices[-1:]) and row[0].var:
             with schedule.attempt():
                 schedule.pad(stage, row[0].var.name)
-
-
-def inner_stages(schedule: Schedule, cpu: Cpu, stages: Sequence[str], at: str) -> None:
-    """Schedule stages that lie inside a work item, each contraction with the maps that follow it."""
-    pending = list(stages)
-    while pending:
-        nest = Nest.of(schedule, pending.pop(0), at)
-        options = ranked_sides(schedule, cpu, nest) if nest.sides() else [None]
-        if (sides := options[0]) is None:
-            vectorise(schedule, cpu, nest.name, at)
-            continue
-        following = [leaf for leaf in schedule.program.leaves if leaf.name in pending[:1]]
-        epilogue = [leaf.name for leaf in epilogue_of(schedule, nest.leaf, [nest.leaf, *following])]
-        tiles = tiles_by_speed(cpu, lanes_for(cpu, nest.leaf), size(sides.rows), size(sides.columns))
-        left = inner_contraction(schedule, cpu, nest, sides, choose_tile(schedule, tiles), at, epilogue)
-        pending = [stage for stage in pending if stage not in epilogue or stage in left]
