@@ -4,19 +4,19 @@ import re
 import subprocess
 import sys
 import textwrap
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+from remote_devices import wait_until
 
 import kernsmith as ks
 from kernsmith.ir.expr import Read, Rewriter
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.program import mapped
 from kernsmith.targets.llvm import compile_llvm
-from kernsmith.tune.builder import Builder, Workshop
+from kernsmith.tune.trials.builder import Builder, Workshop
 
 ONE_BUILDER = ks.LocalBuilder(max_workers=1)
 SCRIPT = """
@@ -51,9 +51,8 @@ def started(body, *arguments, **options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
-def children(process):
-    lists = Path(f"/proc/{process}/task").glob("*/children")
-    return {int(child) for path in lists for child in path.read_text().split()}
+def children():
+    return set(psutil.Process().children())
 
 
 def processes_in(folder):
@@ -68,11 +67,7 @@ def wait_until_gone(processes):
         except OSError:
             return False
 
-    for _ in range(400):
-        if not any(map(is_running, processes)):
-            return
-        time.sleep(0.05)
-    pytest.fail("a worker was left behind")
+    wait_until(lambda: not any(map(is_running, processes)))
 
 
 def with_code(built, body):
