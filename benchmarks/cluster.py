@@ -18,8 +18,8 @@ from distributed import LocalCluster
 import kernsmith as ks
 from benchmarks.summary import markdown
 from kernsmith.frontends.workloads import workload
-from kernsmith.tune.runner import Bench, Job, Runner, Times
-from kernsmith.tune.task_scheduler import Gradient
+from kernsmith.tune.search.task_scheduler import Gradient
+from kernsmith.tune.trials.runner import Bench, Job, Runner, Times
 
 GOAL = 12 / 16  # Of the rate that perfect scaling would give.
 WARM_TRIALS = 3  # On each device, before the rate is taken.

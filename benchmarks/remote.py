@@ -18,8 +18,8 @@ from pathlib import Path
 import kernsmith as ks
 from kernsmith.frontends.sources import from_source
 from kernsmith.spaces import default_schedule
-from kernsmith.tune.builder import BuildService
-from kernsmith.tune.runner import Job
+from kernsmith.tune.trials.builder import BuildService
+from kernsmith.tune.trials.runner import Job
 from tests.remote_devices import SshDevice, wait_until, with_linker
 
 

@@ -23,10 +23,10 @@ from benchmarks.cases import Case
 from benchmarks.suites import SUITES, cases_of
 from benchmarks.summary import markdown
 from benchmarks.worker import one_round, time_on_host
-from kernsmith.tune.features import prior
-from kernsmith.tune.learned_model import MlpModel, TreeModel
 from kernsmith.tune.records.identity import Identity
-from kernsmith.tune.task_scheduler import Gradient
+from kernsmith.tune.search.features import prior
+from kernsmith.tune.search.learned_model import MlpModel, TreeModel
+from kernsmith.tune.search.task_scheduler import Gradient
 
 STRATEGIES = ("evolutionary", "descent", "annealing", "q-learning", "replay-trace", "replay-func")
 MIB = 2**20

@@ -9,9 +9,9 @@ import numpy as np
 import kernsmith as ks
 from kernsmith.ir.artifact import Artifact
 from kernsmith.ir.program import Loop, descend
-from kernsmith.tune import cost_model
-from kernsmith.tune.builder import Builder, Built, Workshop
-from kernsmith.tune.runner import Bench, Runner
+from kernsmith.tune.search import cost_model
+from kernsmith.tune.trials.builder import Builder, Built, Workshop
+from kernsmith.tune.trials.runner import Bench, Runner
 
 FACTORS = [8, 4, 16, 2, 32, 12, 6]
 

@@ -15,15 +15,15 @@ _HOMES = {
     "runtime": ["Executable", "load"],
     "schedule": ["Schedule"],
     "targets": ["Target"],
-    "tune.builder": ["LocalBuilder"],
+    "tune.trials.builder": ["LocalBuilder"],
     "tune.cluster": ["DaskRunner"],
     "tune.records.database": ["Database", "UnionDatabase"],
     "tune.entry": ["tune"],
-    "tune.errors": ["DeviceLostError"],
+    "tune.trials.errors": ["DeviceLostError"],
     "tune.progress": ["Callback"],
     "tune.records.record": ["TuningRecord"],
     "tune.remote.runner": ["RemoteRunner"],
-    "tune.runner": ["EvaluatorConfig", "LocalRunner"],
+    "tune.trials.runner": ["EvaluatorConfig", "LocalRunner"],
 }
 _SUBMODULES = ["ops"]
 
@@ -44,17 +44,17 @@ if TYPE_CHECKING:
     from kernsmith.runtime import load as load
     from kernsmith.schedule import Schedule as Schedule
     from kernsmith.targets import Target as Target
-    from kernsmith.tune.builder import LocalBuilder as LocalBuilder
     from kernsmith.tune.cluster import DaskRunner as DaskRunner
     from kernsmith.tune.entry import tune as tune
-    from kernsmith.tune.errors import DeviceLostError as DeviceLostError
     from kernsmith.tune.progress import Callback as Callback
     from kernsmith.tune.records.database import Database as Database
     from kernsmith.tune.records.database import UnionDatabase as UnionDatabase
     from kernsmith.tune.records.record import TuningRecord as TuningRecord
     from kernsmith.tune.remote.runner import RemoteRunner as RemoteRunner
-    from kernsmith.tune.runner import EvaluatorConfig as EvaluatorConfig
-    from kernsmith.tune.runner import LocalRunner as LocalRunner
+    from kernsmith.tune.trials.builder import LocalBuilder as LocalBuilder
+    from kernsmith.tune.trials.errors import DeviceLostError as DeviceLostError
+    from kernsmith.tune.trials.runner import EvaluatorConfig as EvaluatorConfig
+    from kernsmith.tune.trials.runner import LocalRunner as LocalRunner
 else:
     # The first import of a subpackage binds its name here. Get that over with, and leave the name to the function.
     importlib.import_module("kernsmith.tune")

@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 import kernsmith as ks
 from kernsmith.cli import main
 from kernsmith.ir.trace import Call, Trace
-from kernsmith.tune.point import Move
 from kernsmith.tune.records.record import Work
+from kernsmith.tune.search.point import Move
 
 HOSTILE = "</title></pre></svg><script>document.title='owned'</script><img src=x onerror=alert(1)> \"' {{ 7*7 }} */ é中"
 LONG = "encoder.layer.0.attention." * 12

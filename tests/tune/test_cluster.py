@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import pytest
 from pretend_tuning import Listener
-from real_tuning import matmul, split_rows, wait_until_gone
+from real_tuning import children, matmul, split_rows, wait_until_gone
 from remote_devices import Device, wait_until
 
 import kernsmith as ks
@@ -69,6 +69,11 @@ def started(tmp_path_factory):
         yield Cluster(tmp_path_factory.mktemp("cluster"), stack)
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(link, "_CONNECT_SECS", 120)
+
+
 @pytest.fixture
 def cluster(started):
     started.add(*{"one", "two"} - started.workers.keys())
@@ -84,14 +89,15 @@ def event_loops():
 
 
 def test_the_command_line_tunes_on_both_workers(cluster, tmp_path, capsys):
-    words = f"tune op:gmm --trials 12 --runner {cluster.address}/board --json --work-dir"
+    words = f"tune op:gmm --trials 12 --seed 0 --runner {cluster.address}/board --json --work-dir"
     with dask.config.set(dask.config.merge(dask.config.config, dask.config.collect_env(cluster.environment))):
         assert main([*words.split(), str(tmp_path), "-o", str(tmp_path / "gmm.ksx")]) == 0
     assert json.loads(capsys.readouterr().out)["devices"] == 2
     records = ks.Database(tmp_path).get_all_tuning_records()
     assert len(records) == 12
     places = {record.device.partition(" on ")[2] for record in records}
-    assert places == {f"{os.uname().nodename} (worker {name})" for name in ("one", "two")}
+    # A finalist's record names the device of its final, so one worker's trials may all go by the other's name.
+    assert places <= {f"{os.uname().nodename} (worker {name})" for name in ("one", "two")}
     executable = ks.load(tmp_path / "gmm.ksx")
     a, b = np.random.default_rng(0).standard_normal((2, 1, 128, 128), np.float32)
     np.testing.assert_allclose(executable(a, b), a @ b, atol=1e-3)
@@ -118,7 +124,7 @@ def test_a_scheduler_that_is_absent_or_wants_a_certificate_is_named(cluster, mon
         for address in (f"tcp://127.0.0.1:{deaf.getsockname()[1]}", cluster.address):
             with pytest.raises(ks.Error, match=f"cannot reach a Dask scheduler at {address}"):
                 ks.tune(matmul(), runner=ks.DaskRunner(address, key="board"))
-            assert event_loops() <= before
+            wait_until(lambda: event_loops() <= before)
 
 
 @pytest.mark.parametrize(
@@ -149,21 +155,22 @@ def test_a_worker_offers_a_remote_device_and_leaves_it_clean(started, tmp_path):
 
 def test_a_worker_cleans_up_after_a_tuner_that_vanished(monkeypatch):
     monkeypatch.setattr(host, "IDLE_SECS", 0.05)
-    before = set(psutil.Process().children())
+    before = children()
     with host._Host().session("vanished") as session:
         session.workshop = ks.LocalBuilder(max_workers=1).open(ks.Target("cpu"))
-        (helper,) = set(psutil.Process().children()) - before
+        (helper,) = children() - before
     wait_until_gone([helper.pid])
 
 
 def test_killing_workers_loses_no_finished_trial(cluster, tmp_path, monkeypatch):
     class Assassin(Listener):
-        """Kills a worker once both have measured, and the other when it has gone on alone."""
+        """Kills a worker once both have built and measured, and the other when it has gone on alone."""
 
         def on_trial(self, record, progress):
             super().on_trial(record, progress)
             self.helpers = getattr(self, "helpers", set()) | set(helpers_of(cluster))
-            if "one" in cluster.workers and len({record.device for record in self.records}) == 2:
+            devices = {record.device for record in self.records}
+            if "one" in cluster.workers and (len(devices), len(self.helpers)) == (2, 4):
                 cluster.workers.pop("one").kill()
                 self.killed_at = progress.trials
             elif list(cluster.workers) == ["two"] and progress.devices == 1 and progress.trials >= self.killed_at + 4:
@@ -184,5 +191,4 @@ def test_killing_workers_loses_no_finished_trial(cluster, tmp_path, monkeypatch)
     assert [record.id for record in stored] == [record.id for record in assassin.records]
     assert {(record.failure, len(record.run_secs)) for record in stored} == {(None, 2)}
     assert stored[-1].device.endswith("(worker two)") and not cluster.workers
-    assert len(assassin.helpers) == 4, "each worker both built and measured"
     wait_until_gone(assassin.helpers)

@@ -12,7 +12,7 @@ from pretend_tuning import copied, factors_of, pretend_tune, transpose
 
 import kernsmith as ks
 from kernsmith.ir.trace import Call, Decision, Trace
-from kernsmith.tune.point import Move
+from kernsmith.tune.search.point import Move
 
 TRACE = Trace((Decision("tile", (4, 2)), Call("split", ("s1.i0", 4, None, True))))
 

@@ -8,7 +8,7 @@ from jupyter_client.manager import KernelManager
 from pretend_tuning import PretendRunner, pretend_tune, transpose
 
 from kernsmith.tune.progress import Progress, TaskProgress
-from kernsmith.tune.runner import Roof
+from kernsmith.tune.trials.runner import Roof
 
 HOSTILE = "<script>[bold]\x1b[2J"
 

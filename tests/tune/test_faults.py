@@ -22,14 +22,17 @@ from real_tuning import (
 
 import kernsmith as ks
 from kernsmith.spaces import default_schedule
-from kernsmith.tune.errors import TrialError
-from kernsmith.tune.runner import Job
-from kernsmith.tune.worker import Worker
+from kernsmith.tune.trials.errors import TrialError
+from kernsmith.tune.trials.runner import Job
+from kernsmith.tune.trials.worker import Worker
 
 pytestmark = pytest.mark.usefixtures(private_device_lock.__name__)
 
 ROUNDS = int(os.environ.get("KERNSMITH_TEST_KILLS", "3"))
-TUNE = "ks.tune(module, work_dir=sys.argv[1], builder=builder, callbacks=[Echo()], max_trials_global=int(sys.argv[2]))"
+TUNE = (
+    "ks.tune(module, work_dir=sys.argv[1], max_trials_global=int(sys.argv[2]),"
+    " builder=builder, callbacks=[Echo()], seed=0)"
+)
 
 
 def assert_sound(folder, reported):

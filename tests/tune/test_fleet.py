@@ -7,10 +7,10 @@ import pytest
 from pretend_tuning import PretendRunner, bowl, factors_of, pretend_tune, side_by_side, transpose
 
 import kernsmith as ks
-from kernsmith.tune import fleet
-from kernsmith.tune.errors import TrialError
-from kernsmith.tune.fleet import Farm, Fleet
-from kernsmith.tune.runner import Roof, Runner
+from kernsmith.tune.trials import fleet
+from kernsmith.tune.trials.errors import TrialError
+from kernsmith.tune.trials.fleet import Farm, Fleet
+from kernsmith.tune.trials.runner import Roof, Runner
 
 
 class PretendFarm(Runner, Farm):

@@ -2,11 +2,11 @@
 
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 from pretend_tuning import Listener, PretendRunner
+from real_tuning import children
 
 import kernsmith as ks
 from kernsmith.frontends.workloads import workload
@@ -41,12 +41,9 @@ def test_it_compiles_for_a_card_that_is_not_here():
 def test_it_tunes_with_metaschedules_settings(target, tmp_path, monkeypatch):
     class Census(ks.Callback):
         def on_start(self, progress):
-            self.workers = workers() - before
+            self.workers = children() - before
 
-    def workers():
-        return {child for path in Path("/proc/self/task").glob("*/children") for child in path.read_text().split()}
-
-    pauses, wait, before = [], threading.Event.wait, workers()
+    pauses, wait, before = [], threading.Event.wait, children()
     monkeypatch.setattr(
         threading.Event, "wait", lambda self, timeout=None: pauses.append(timeout) or wait(self, timeout)
     )
@@ -62,6 +59,7 @@ def test_it_tunes_with_metaschedules_settings(target, tmp_path, monkeypatch):
         builder=ks.LocalBuilder(max_workers=3, timeout_sec=120),
         runner=ks.LocalRunner(timeout_sec=120, cooldown_sec=0.0123, alloc_repeat=2, evaluator_config=config),
         callbacks=[census := Census()],
+        seed=0,
     )
     assert [len(record.run_secs) for record in database.records()] == [2 * 2] * 2
     assert len(census.workers) == 3 + 1
@@ -88,7 +86,8 @@ def test_every_small_count_of_rows_tunes(target):
     counts = (1, 2, 4, 15, 16, 17)
     layers = [linear(rows) for rows in counts]
     module = ks.function([layer.inputs[0] for layer in layers], [layer(layer.inputs[0]) for layer in layers])
-    database = ks.tune(module, target, ks.Database.in_memory(), max_trials_per_task=1 + (target in ("cpu", "cuda")))
+    trials = 1 + (target in ("cpu", "cuda"))
+    database = ks.tune(module, target, ks.Database.in_memory(), max_trials_per_task=trials, seed=0)
     assert [record.failure for record in database.failures()] == []
     assert len(database.best_records()) == len(counts)
     assert_tuned_and_right(ks.compile(linear(17), target, database), 17)

@@ -7,8 +7,8 @@ from pretend_tuning import PretendRunner, copied, pretend_tune
 import kernsmith as ks
 from kernsmith.ir.trace import Call, Trace
 from kernsmith.spaces import default_space
-from kernsmith.tune.point import Move
 from kernsmith.tune.records.lookup import best_schedules
+from kernsmith.tune.search.point import Move
 from kernsmith.tune.strategies import Strategy
 
 CPU = ks.Target("cpu", threads=2)

@@ -20,7 +20,7 @@ from pretend_tuning import (
 
 import kernsmith as ks
 from kernsmith.ir.trace import Call, Trace
-from kernsmith.tune.errors import TrialError
+from kernsmith.tune.trials.errors import TrialError
 
 DEFAULT = (8, 8, 8, 8)
 

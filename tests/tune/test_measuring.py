@@ -6,11 +6,11 @@ import pytest
 import kernsmith as ks
 from kernsmith.runtime import Executable
 from kernsmith.spaces import default_space
-from kernsmith.tune.builder import BuildService
 from kernsmith.tune.measuring import rig, stopwatch
 from kernsmith.tune.measuring.rig import LocalRig, Shelf
 from kernsmith.tune.measuring.stopwatch import Stopwatch, in_turns
-from kernsmith.tune.runner import Job
+from kernsmith.tune.trials.builder import BuildService
+from kernsmith.tune.trials.runner import Job
 
 CPU = ks.Target("cpu", l2_bytes=1 << 18, l3_bytes=1 << 20)
 

@@ -5,8 +5,8 @@ import pytest
 
 import kernsmith as ks
 from kernsmith.ir.reference import evaluate, fold
-from kernsmith.tune.errors import TrialError
 from kernsmith.tune.measuring.oracle import Oracle
+from kernsmith.tune.trials.errors import TrialError
 
 
 def oracle_for(*inputs, output):

@@ -19,11 +19,11 @@ import kernsmith as ks
 from kernsmith.cli import main
 from kernsmith.spaces import default_schedule
 from kernsmith.targets.llvm import compile_llvm
-from kernsmith.tune.builder import BuildService
 from kernsmith.tune.remote import connection, rig
 from kernsmith.tune.remote.rig import RemoteRig
 from kernsmith.tune.remote.url import shell_command
-from kernsmith.tune.runner import Job
+from kernsmith.tune.trials.builder import BuildService
+from kernsmith.tune.trials.runner import Job
 
 PHONE = "adb://phone-1"
 CPU = ks.Target("cpu", threads=2)
@@ -126,7 +126,9 @@ def test_opencl_is_described_and_tuned_over_ssh(board):
     assert replace(target.host.hardware, model=here.model, threads=here.threads) == here
     x = ks.placeholder((37, 53))
     module = ks.function([x], [ks.ops.sum(x, axis=1)])
-    database = ks.tune(module, target, ks.Database.in_memory(), runner=runner, builder=ONE_BUILDER, max_trials_global=2)
+    database = ks.tune(
+        module, target, ks.Database.in_memory(), runner=runner, builder=ONE_BUILDER, max_trials_global=2, seed=0
+    )
     assert len(database.get_all_tuning_records()) == 2
     assert [kernel.origin for kernel in ks.compile(module, target, database).kernels] == ["tuned"]
 
@@ -172,6 +174,7 @@ def test_one_unwritten_element_of_a_large_output_is_found_on_the_device(rig_on, 
 
 
 def test_a_hang_is_the_candidates_fault_only_on_a_device_that_runs_others(rig_on, phone, tmp_path, monkeypatch):
+    monkeypatch.setattr(rig, "_SLOWDOWN", 0)  # Then the time that the control happens to take does not matter.
     monkeypatch.setattr(rig, "_SLOWDOWN_SECS", 0.4)
     remote, job, flag = rig_on(number=1), job_of(target=ks.Target("cpu", threads=1)), tmp_path / "hot"
     with pytest.raises(ks.DeviceLostError, match=r"timed out .* on its first trial"):

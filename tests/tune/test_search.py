@@ -12,12 +12,12 @@ from scipy.stats import spearmanr
 
 import kernsmith as ks
 from kernsmith.tune.clock import Clock
-from kernsmith.tune.cost_model import CostModel, MeteredModel
-from kernsmith.tune.learned_model import MlpModel, TreeModel
-from kernsmith.tune.point import Choice, Move, adjacent
 from kernsmith.tune.records.identity import Identity
+from kernsmith.tune.search.cost_model import CostModel, MeteredModel
+from kernsmith.tune.search.learned_model import MlpModel, TreeModel
+from kernsmith.tune.search.point import Choice, Move, adjacent
+from kernsmith.tune.search.task_scheduler import Gradient, RoundRobin, TaskScheduler
 from kernsmith.tune.strategies import BY_NAME, Strategy
-from kernsmith.tune.task_scheduler import Gradient, RoundRobin, TaskScheduler
 
 LEARNERS = ["evolutionary", "annealing", "q-learning", "descent"]
 
@@ -161,7 +161,8 @@ def trials_by_task(listener):
     return {task.name: task.trials for task in listener.progress.tasks}
 
 
-def test_trials_go_to_the_task_that_takes_the_time_or_to_each_in_turn():
+def test_trials_go_to_the_task_that_takes_the_time_or_to_each_in_turn(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)  # The gradient also weighs how long trials take.
     module = side_by_side(transpose(48, "light"), transpose(96, "heavy"))
     settings = {"runner": PretendRunner(heavy_and_light), "max_trials_global": 42}
     by_gain = trials_by_task(pretend_tune(module, **settings)[1])

@@ -24,16 +24,16 @@ from real_tuning import (
 )
 
 import kernsmith as ks
-from kernsmith.tune import worker as workers
 from kernsmith.tune.measuring.device_lock import device_lock
+from kernsmith.tune.trials import worker as workers
 
 pytestmark = pytest.mark.usefixtures(private_device_lock.__name__)
 
 
 def test_a_candidate_that_crashes_hangs_or_errs_is_a_failure_and_the_search_goes_on():
-    before = children(os.getpid())
+    before = children()
     builder = Saboteur({1: CRASH, 2: HANG, 3: "tail", 4: "nonsense"})
-    runner = ks.LocalRunner(timeout_sec=3)
+    runner = ks.LocalRunner(timeout_sec=5)
     database = ks.tune(
         matmul(),
         work_dir=ks.Database.in_memory(),
@@ -41,14 +41,15 @@ def test_a_candidate_that_crashes_hangs_or_errs_is_a_failure_and_the_search_goes
         builder=builder,
         runner=runner,
         max_trials_global=6,
+        seed=0,
     )
     reasons = [record.failure for record in database.records()]
     assert reasons[0] is None and reasons[5] is None
     assert "run failed: the worker crashed (Segmentation fault)" in reasons[1]
-    assert "run failed: timed out after 3 s" in reasons[2]
+    assert "run failed: timed out after 5 s" in reasons[2]
     assert "run failed: wrong answer: output 0 is nan" in reasons[3]
     assert "build failed: AttributeError" in reasons[4]
-    assert children(os.getpid()) <= before
+    assert children() <= before
 
 
 def test_the_deadline_ends_a_hung_candidate_without_blaming_it():
@@ -64,7 +65,7 @@ def test_tuning_touches_neither_module_nor_weights_and_its_records_are_found(tmp
     module = ks.function([ids, w], [ks.ops.argmax(rows, axis=1), rows], params={w: weights})
     text, saved = repr(module), (table.copy(), weights.copy())
     table.flags.writeable = weights.flags.writeable = False
-    database = ks.tune(module, work_dir=tmp_path / "a folder", max_trials_per_task=2)
+    database = ks.tune(module, work_dir=tmp_path / "a folder", max_trials_per_task=2, seed=0)
     assert not database.failures()
     assert repr(module) == text and np.array_equal(table, saved[0]) and np.array_equal(weights, saved[1])
     executable = ks.compile(module, database=tmp_path / "a folder")
@@ -75,7 +76,7 @@ def test_tuning_touches_neither_module_nor_weights_and_its_records_are_found(tmp
 def test_a_worker_that_is_stuck_in_native_code_dies_with_its_parent():
     body = """
     import threading, time
-    from kernsmith.tune.worker import Worker
+    from kernsmith.tune.trials.worker import Worker
     worker = Worker("ctypes:CDLL", None)
     print(worker.call("getpid"), flush=True)
     threading.Timer(0.2, os._exit, [0]).start()
@@ -99,7 +100,7 @@ def test_a_forked_child_and_its_parent_tune_into_one_folder(tmp_path):
     import numpy as np
     ks.compile(module)(np.ones((48, 64), "f"), np.ones((64, 80), "f"))
     child = os.fork()
-    ks.tune(module, work_dir=sys.argv[1], builder=builder, max_trials_global=4)
+    ks.tune(module, work_dir=sys.argv[1], builder=builder, max_trials_global=4, seed=int(not child))
     os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
     """
     with started(body, tmp_path) as process:

@@ -18,7 +18,7 @@ from kernsmith.tune.wording import counted, microseconds, percent, speedup
 
 if TYPE_CHECKING:
     from kernsmith.tune.progress import Progress
-    from kernsmith.tune.runner import Runner
+    from kernsmith.tune.trials.runner import Runner
 
 _OUTPUT = typer.Option(
     "--output", "-o", metavar="PATH", help="Where to save it: FILE.ksx, FILE.so or a FOLDER/ for the web."
@@ -47,7 +47,7 @@ def tune(
 ) -> None:
     """Search for fast schedules, keep them in the database, and print each task's default and tuned time."""
     from kernsmith.tune.display import Display
-    from kernsmith.tune.runner import runner_at
+    from kernsmith.tune.trials.runner import runner_at
 
     destination = None if output is None else destination_at(output)
     limit: dict[str, Any] = {} if timeout is None else {"timeout_sec": timeout}
@@ -100,7 +100,7 @@ def compile(
     json: options.Json = False,
 ) -> None:
     """Save an executable, a library or a web folder, with the best stored schedules and defaults for the rest."""
-    from kernsmith.tune.runner import runner_at
+    from kernsmith.tune.trials.runner import runner_at
 
     destination = destination_at(output)
     hardware = _target(runner_at(runner), target, threads, host, destination)

@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from kernsmith.ir.errors import Error, ScheduleError
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu
-from kernsmith.tune.builder import Built
 from kernsmith.tune.ceilings import Ceilings
-from kernsmith.tune.explorer import Candidate, digest_of_calls
 from kernsmith.tune.finals import Finalist, Finals
-from kernsmith.tune.point import DEFAULT, Point
 from kernsmith.tune.progress import State, TaskProgress
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.lookup import REPLAYS, replayed
 from kernsmith.tune.records.record import Owner, TuningRecord, Work
-from kernsmith.tune.runner import Job, Times
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.explorer import Candidate, digest_of_calls
+from kernsmith.tune.search.point import DEFAULT, Point
+from kernsmith.tune.search.state import Search
 from kernsmith.tune.strategies import Strategy
+from kernsmith.tune.trials.builder import Built
+from kernsmith.tune.trials.runner import Job, Times
 
 _STUCK = 40  # After so many proposals in a row that were invalid or duplicates, points are drawn at random.
 _BARREN = 1000  # After so many, the space is taken to hold nothing more.

@@ -13,7 +13,7 @@ from kernsmith.ir.trace import Call
 from kernsmith.targets.hardware import Cpu, Hardware
 from kernsmith.tune.clock import Clock
 from kernsmith.tune.records.record import TuningRecord, Work
-from kernsmith.tune.runner import Bench, Roof, last_level_cache
+from kernsmith.tune.trials.runner import Bench, Roof, last_level_cache
 
 # Runs a probe on an idle device, and gives None if that fails.
 Probed: TypeAlias = Callable[[Callable[[Bench], Any]], Any]

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Graph, Task
 from kernsmith.targets import Target
-from kernsmith.tune.builder import Builder, LocalBuilder
 from kernsmith.tune.clock import Clock
-from kernsmith.tune.fleet import Fleet
 from kernsmith.tune.progress import Callback
 from kernsmith.tune.records.database import Database, PathLike
-from kernsmith.tune.runner import LocalRunner, Runner, last_level_cache, runner_at
 from kernsmith.tune.settings import check_count, check_seconds
+from kernsmith.tune.trials.builder import Builder, LocalBuilder
+from kernsmith.tune.trials.fleet import Fleet
+from kernsmith.tune.trials.runner import LocalRunner, Runner, last_level_cache, runner_at
 
 if TYPE_CHECKING:
-    from kernsmith.tune.cost_model import CostModel
-    from kernsmith.tune.explorer import Space
+    from kernsmith.tune.search.cost_model import CostModel
+    from kernsmith.tune.search.explorer import Space
+    from kernsmith.tune.search.task_scheduler import TaskScheduler
     from kernsmith.tune.strategies import Strategy
-    from kernsmith.tune.task_scheduler import TaskScheduler
 
 DEFAULT_SECONDS = 60.0
 MODULE_EQUALITIES = ("structural", "ignore-ndarray", "ignore-tensor", "anchor-block")
@@ -94,9 +94,9 @@ def tune(
         from kernsmith.spaces import default_space
         from kernsmith.tune.campaign import Campaign, Conditions
         from kernsmith.tune.ceilings import Ceilings
-        from kernsmith.tune.cost_model import MeteredModel
         from kernsmith.tune.loop import Limits, TuningLoop
-        from kernsmith.tune.tasks import one_for_each_anchor, searches_for, spaces_of, with_names
+        from kernsmith.tune.search.cost_model import MeteredModel
+        from kernsmith.tune.search.tasks import one_for_each_anchor, searches_for, spaces_of, with_names
 
         if progress:
             from kernsmith.tune.display import Display
@@ -128,9 +128,9 @@ def _search_parts(
     strategy: Any, cost_model: Any, scheduler: Any, seed: int
 ) -> tuple[Strategy, CostModel, TaskScheduler]:
     from kernsmith.tune import strategies
-    from kernsmith.tune.cost_model import CostModel, RandomModel
-    from kernsmith.tune.learned_model import MlpModel, TreeModel
-    from kernsmith.tune.task_scheduler import Gradient, RoundRobin, TaskScheduler
+    from kernsmith.tune.search.cost_model import CostModel, RandomModel
+    from kernsmith.tune.search.learned_model import MlpModel, TreeModel
+    from kernsmith.tune.search.task_scheduler import Gradient, RoundRobin, TaskScheduler
 
     models = {"trees": TreeModel, "xgb": TreeModel, "mlp": MlpModel, "random": RandomModel}
     return (

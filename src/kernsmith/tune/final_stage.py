@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.tune.campaign import Campaign
 from kernsmith.tune.clock import CLOSING_SECS, Clock
-from kernsmith.tune.errors import DeviceLostError, TrialError
 from kernsmith.tune.finals import Finalist
-from kernsmith.tune.fleet import Fleet
 from kernsmith.tune.records.database import Database
-from kernsmith.tune.runner import Bench, Times
+from kernsmith.tune.trials.errors import DeviceLostError, TrialError
+from kernsmith.tune.trials.fleet import Fleet
+from kernsmith.tune.trials.runner import Bench, Times
 
 _SHARE = 0.06  # Of the time, beyond what loading the finalists takes.
 _SHORTEST_SECS = 0.1  # Where there is no limit on time.

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernsmith.ir.program import Program
-from kernsmith.tune.builder import Built
 from kernsmith.tune.records.record import TuningRecord
-from kernsmith.tune.runner import Times
+from kernsmith.tune.trials.builder import Built
+from kernsmith.tune.trials.runner import Times
 
 _FEWEST_CHALLENGERS, _MOST_CHALLENGERS, _TRIALS_A_CHALLENGER = 2, 6, 12
 _IN_REACH = 1.12  # Of the fastest time. A candidate further behind seldom wins, and timing it again costs a trial.

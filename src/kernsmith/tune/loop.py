@@ -14,19 +14,19 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kernsmith.ir.errors import Error, ScheduleError
-from kernsmith.tune.builder import Built
 from kernsmith.tune.campaign import Campaign
 from kernsmith.tune.ceilings import Ceilings
 from kernsmith.tune.clock import CLOSING_SECS, Clock
-from kernsmith.tune.errors import DeviceLostError, TrialError
-from kernsmith.tune.explorer import Candidate
 from kernsmith.tune.final_stage import FinalStage
-from kernsmith.tune.fleet import Fleet
 from kernsmith.tune.progress import UNFINISHED, Callback, Progress, State
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.record import TuningRecord
-from kernsmith.tune.runner import Bench, Job, Times
-from kernsmith.tune.task_scheduler import TaskScheduler
+from kernsmith.tune.search.explorer import Candidate
+from kernsmith.tune.search.task_scheduler import TaskScheduler
+from kernsmith.tune.trials.builder import Built
+from kernsmith.tune.trials.errors import DeviceLostError, TrialError
+from kernsmith.tune.trials.fleet import Fleet
+from kernsmith.tune.trials.runner import Bench, Job, Times
 
 Result = TypeVar("Result")
 

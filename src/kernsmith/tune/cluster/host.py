@@ -15,10 +15,10 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Task
 from kernsmith.ir.program import Program
 from kernsmith.targets import Target
-from kernsmith.tune.builder import Built, LocalBuilder, Workshop
-from kernsmith.tune.errors import DeviceLostError, TrialError
 from kernsmith.tune.measuring.device_lock import device_lock
-from kernsmith.tune.runner import Bench
+from kernsmith.tune.trials.builder import Built, LocalBuilder, Workshop
+from kernsmith.tune.trials.errors import DeviceLostError, TrialError
+from kernsmith.tune.trials.runner import Bench
 
 if TYPE_CHECKING:
     from kernsmith.tune.cluster.runner import DaskRunner

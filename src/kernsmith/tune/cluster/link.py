@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from kernsmith.ir.errors import Error, missing_extra
 from kernsmith.tune.cluster import host
-from kernsmith.tune.errors import DeviceLostError, TrialError
+from kernsmith.tune.trials.errors import DeviceLostError, TrialError
 
 PATIENCE_SECS = 10.0  # For a new worker when none is left. A nanny restarts its own in a few seconds.
 _CONNECT_SECS = 5

@@ -13,11 +13,11 @@ from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Task
 from kernsmith.ir.program import Program
 from kernsmith.targets import Target
-from kernsmith.tune.builder import MOST_WORKERS, Builder, Built, LocalBuilder, Workshop
 from kernsmith.tune.cluster import host
 from kernsmith.tune.cluster.link import PATIENCE_SECS, Link, Member
-from kernsmith.tune.fleet import Farm
-from kernsmith.tune.runner import Bench, DeviceRunner, Job, Roof, Runner, Times, runner_at
+from kernsmith.tune.trials.builder import MOST_WORKERS, Builder, Built, LocalBuilder, Workshop
+from kernsmith.tune.trials.fleet import Farm
+from kernsmith.tune.trials.runner import Bench, DeviceRunner, Job, Roof, Runner, Times, runner_at
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu, Hardware, Language
 from kernsmith.tune.measuring.device_lock import device_lock
-from kernsmith.tune.runner import Bench, DeviceRunner, EvaluatorConfig, Job, Roof, Times
-from kernsmith.tune.worker import Worker
+from kernsmith.tune.trials.runner import Bench, DeviceRunner, EvaluatorConfig, Job, Roof, Times
+from kernsmith.tune.trials.worker import Worker
 
 # With no timeout given, a candidate is taken to hang after so many times what its task's first trial took.
 _PATIENCE, _LEAST_PATIENCE_SECS, _FIRST_PATIENCE_SECS = 20, 5.0, 120.0

@@ -18,8 +18,8 @@ from kernsmith.ir.reference import Sample, fold, sample
 from kernsmith.ir.size import Dim, product, typical, value_of
 from kernsmith.ir.stage import Node
 from kernsmith.runtime.memory import Array
-from kernsmith.tune.errors import TrialError
 from kernsmith.tune.measuring.inputs import RANGES, all_expressions, draw
+from kernsmith.tune.trials.errors import TrialError
 
 _ROUNDOFF = {DType.FLOAT64: 2.0**-53, DType.FLOAT32: 2.0**-24, DType.FLOAT16: 2.0**-11, DType.BFLOAT16: 2.0**-8}
 _TF32_ROUNDOFF = 2.0**-11

@@ -25,12 +25,12 @@ from kernsmith.runtime.memory import Array
 from kernsmith.runtime.plan import Plan
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu, Hardware
-from kernsmith.tune.errors import DeviceLostError, TrialError
 from kernsmith.tune.measuring.oracle import Oracle
 from kernsmith.tune.measuring.peak import peak_flops
 from kernsmith.tune.measuring.roof import bandwidth, gpu_peak_flops
 from kernsmith.tune.measuring.stopwatch import Stopwatch, Timed, flush_cpu_caches, in_turns, is_adaptive
-from kernsmith.tune.runner import EvaluatorConfig, Job, Roof, Times, last_level_cache
+from kernsmith.tune.trials.errors import DeviceLostError, TrialError
+from kernsmith.tune.trials.runner import EvaluatorConfig, Job, Roof, Times, last_level_cache
 
 Value = TypeVar("Value")
 Loaded = TypeVar("Loaded", bound=Timed)

@@ -12,7 +12,7 @@ from kernsmith.ir.graph import Graph
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Gpu
 from kernsmith.tune.measuring.stopwatch import Loader, Stopwatch
-from kernsmith.tune.runner import EvaluatorConfig
+from kernsmith.tune.trials.runner import EvaluatorConfig
 
 _STREAMS = 8  # Read side by side into one output, since reading is faster than writing.
 _DEGREE, _CHAINS = 32, 8

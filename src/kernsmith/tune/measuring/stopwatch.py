@@ -16,7 +16,7 @@ from kernsmith.runtime.plan import Plan
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.local_cpu import local_cpu
 from kernsmith.targets.processors import CACHE_LINE
-from kernsmith.tune.runner import EvaluatorConfig, Times
+from kernsmith.tune.trials.runner import EvaluatorConfig, Times
 
 _SAMPLE_SECS = 0.0007  # Long enough to drown the clock and the waking of threads.
 _MOST_RUNS = 2000  # In one sample whose length was not asked for.

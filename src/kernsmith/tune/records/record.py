@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kernsmith.ir.errors import Error
 from kernsmith.ir.trace import Trace, plain
-from kernsmith.tune.point import Move, Point
+from kernsmith.tune.search.point import Move, Point
 
 FORMAT = 1
 _LARGEST = 1e30  # Products and quotients of a few such numbers are still finite.

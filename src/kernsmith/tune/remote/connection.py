@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kernsmith.tune.errors import DeviceLostError
+from kernsmith.tune.trials.errors import DeviceLostError
 
 SILENCE_SECS = 30.0  # An agent at work speaks every second.
 

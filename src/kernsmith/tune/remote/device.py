@@ -12,9 +12,9 @@ from kernsmith.export.engine import MEANINGS, Device, Status
 from kernsmith.export.opencl_driver import OpenClDevice
 from kernsmith.ir.errors import Error
 from kernsmith.runtime.memory import Array, address_of, bytes_of
-from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.remote.agent import Agent, CallError
 from kernsmith.tune.remote.services import NOT_LOADED
+from kernsmith.tune.trials.errors import DeviceLostError
 
 KEPT_BYTES = 128 << 20
 

@@ -15,10 +15,10 @@ from kernsmith.ir.errors import Error
 from kernsmith.targets.hardware import Cpu, Gpu
 from kernsmith.targets.local_gpu import described_opencl
 from kernsmith.targets.processors import MODELS, architecture_of, found_cpu, switched
-from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.remote.agent import Agent
 from kernsmith.tune.remote.device import RemoteDevice
 from kernsmith.tune.remote.shell import Survey, agent_at
+from kernsmith.tune.trials.errors import DeviceLostError
 
 OPENING_SECS = 120.0
 

@@ -15,7 +15,6 @@ from kernsmith.runtime.memory import Array
 from kernsmith.runtime.plan import Plan
 from kernsmith.targets.hardware import Cpu, Hardware
 from kernsmith.targets.processors import architecture_of
-from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.measuring.oracle import Oracle
 from kernsmith.tune.measuring.rig import Rig
 from kernsmith.tune.measuring.stopwatch import sweep_bytes
@@ -25,7 +24,8 @@ from kernsmith.tune.remote.linking import CandidateLinker
 from kernsmith.tune.remote.machine import OPENING_SECS, blaming, opencl_device_named, processor
 from kernsmith.tune.remote.shell import agent_at
 from kernsmith.tune.remote.timer import RemoteTimer
-from kernsmith.tune.runner import EvaluatorConfig, Job
+from kernsmith.tune.trials.errors import DeviceLostError
+from kernsmith.tune.trials.runner import EvaluatorConfig, Job
 
 PAUSES = (0.0, 0.0, 1.0, 2.0, 4.0)  # In seconds, before each attempt.
 

@@ -9,7 +9,7 @@ from kernsmith.targets import Target
 from kernsmith.targets.hardware import Gpu
 from kernsmith.tune.measuring.bench import RigBench
 from kernsmith.tune.remote.url import shell_command
-from kernsmith.tune.runner import Bench, DeviceRunner
+from kernsmith.tune.trials.runner import Bench, DeviceRunner
 
 
 @dataclass(frozen=True)

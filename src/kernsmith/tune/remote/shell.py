@@ -10,11 +10,11 @@ from typing import NamedTuple
 from kernsmith.export.engine import Engine
 from kernsmith.export.toolchain import linker_path
 from kernsmith.targets.processors import FEATURES, KIB, MIB
-from kernsmith.tune.errors import DeviceLostError
 from kernsmith.tune.remote.agent import Agent
 from kernsmith.tune.remote.agent_code import agent_program
 from kernsmith.tune.remote.connection import Connection
 from kernsmith.tune.remote.url import shell_command
+from kernsmith.tune.trials.errors import DeviceLostError
 
 # A shell may read ahead, so each script is one command, and nothing follows it until it has answered. A login script
 # may print anything first. Phones list their little cores first, and a tile that suits those suits all.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kernsmith.tune.point import Point, moved
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.point import Point, moved
+from kernsmith.tune.search.state import Search
 from kernsmith.tune.strategies.strategy import Strategy
 
 

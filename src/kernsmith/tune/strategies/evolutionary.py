@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernsmith.ir.errors import Error
-from kernsmith.tune.point import DEFAULT, Choice, Point, moved
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.point import DEFAULT, Choice, Point, moved
+from kernsmith.tune.search.state import Search
 from kernsmith.tune.strategies.strategy import Strategy
 
 _PARENTS = 4

@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernsmith.tune.features import WIDTH, Matrix, column, features
-from kernsmith.tune.point import DEFAULT, Point, adjacent, moved
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.features import WIDTH, Matrix, column, features
+from kernsmith.tune.search.point import DEFAULT, Point, adjacent, moved
+from kernsmith.tune.search.state import Search
 from kernsmith.tune.strategies.strategy import Strategy
 
 Direction: TypeAlias = tuple[str, int]  # A decision, and whether its value goes up or down.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from kernsmith.tune.point import Point
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.point import Point
+from kernsmith.tune.search.state import Search
 
 
 class Strategy(ABC):

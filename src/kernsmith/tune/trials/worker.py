@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kernsmith.ir.errors import Error, ScheduleError
-from kernsmith.tune.errors import DeviceLostError, TrialError
+from kernsmith.tune.trials.errors import DeviceLostError, TrialError
 
 MOST_CALLS = 1500  # Compilers and drivers leak a little with every candidate.
 _START_SECS = 120.0

@@ -10,11 +10,11 @@ from kernsmith.graph import task_key
 from kernsmith.ir.errors import Error
 from kernsmith.ir.graph import Task
 from kernsmith.targets import Target
-from kernsmith.tune.cost_model import MeteredModel
-from kernsmith.tune.explorer import Explorer, Space
 from kernsmith.tune.records.database import Database
 from kernsmith.tune.records.identity import Identity
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.cost_model import MeteredModel
+from kernsmith.tune.search.explorer import Explorer, Space
+from kernsmith.tune.search.state import Search
 
 _WARM_START_RECORDS = 300  # Of each family.
 _STORED_HINTS = 4

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from kernsmith.ir.errors import Error
 from kernsmith.targets import Target
 from kernsmith.targets.hardware import Cpu, Hardware
-from kernsmith.tune.builder import Built
 from kernsmith.tune.settings import check_count, check_seconds
+from kernsmith.tune.trials.builder import Built
 
 if TYPE_CHECKING:
-    from kernsmith.tune.fleet import Farm
+    from kernsmith.tune.trials.fleet import Farm
 
 Times: TypeAlias = tuple[float, ...]
 

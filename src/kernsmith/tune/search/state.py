@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernsmith.ir.graph import Task
-from kernsmith.tune.cost_model import MeteredModel
-from kernsmith.tune.explorer import Explorer, digest_of_calls
-from kernsmith.tune.point import DEFAULT, Choice, Point
 from kernsmith.tune.records.identity import Identity
 from kernsmith.tune.records.record import TuningRecord
+from kernsmith.tune.search.cost_model import MeteredModel
+from kernsmith.tune.search.explorer import Explorer, digest_of_calls
+from kernsmith.tune.search.point import DEFAULT, Choice, Point
 
 _SIGNIFICANT = 0.99  # A smaller gain is within the noise.
 

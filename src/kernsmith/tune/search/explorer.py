@@ -14,7 +14,7 @@ from kernsmith.ir.program import Program
 from kernsmith.ir.trace import Call, Plain, Trace
 from kernsmith.schedule import Schedule
 from kernsmith.targets import Target
-from kernsmith.tune.point import Choice, Point, nearest, point_of
+from kernsmith.tune.search.point import Choice, Point, nearest, point_of
 
 Space: TypeAlias = Callable[[Schedule], object]
 

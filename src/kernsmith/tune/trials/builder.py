@@ -12,7 +12,7 @@ from kernsmith.ir.program import Program
 from kernsmith.targets import Target
 from kernsmith.targets.local_cpu import usable_threads
 from kernsmith.tune.settings import check_count, check_seconds
-from kernsmith.tune.worker import Worker
+from kernsmith.tune.trials.worker import Worker
 
 MOST_WORKERS = 32  # The one process that proposes candidates cannot keep more busy.
 

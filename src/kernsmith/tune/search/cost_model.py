@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from kernsmith.tune.clock import Clock
-from kernsmith.tune.features import prior
-from kernsmith.tune.point import Point
 from kernsmith.tune.records.identity import Identity
+from kernsmith.tune.search.features import prior
+from kernsmith.tune.search.point import Point
 
 SHARE = 0.2
 PHASE = "cost model"

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from kernsmith.ir.graph import Task
 from kernsmith.ir.program import Program
 from kernsmith.targets import Target
-from kernsmith.tune.builder import Builder, Built, Workshop
-from kernsmith.tune.errors import DeviceLostError
-from kernsmith.tune.runner import Bench
+from kernsmith.tune.trials.builder import Builder, Built, Workshop
+from kernsmith.tune.trials.errors import DeviceLostError
+from kernsmith.tune.trials.runner import Bench
 
 Result = TypeVar("Result")
 

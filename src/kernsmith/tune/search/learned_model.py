@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from kernsmith.tune.cost_model import CostModel
-from kernsmith.tune.features import Matrix, features, prior
-from kernsmith.tune.point import Point
 from kernsmith.tune.records.identity import Identity
+from kernsmith.tune.search.cost_model import CostModel
+from kernsmith.tune.search.features import Matrix, features, prior
+from kernsmith.tune.search.point import Point
 
 # All in units of the logarithm of a time.
 _NOISE = 0.03

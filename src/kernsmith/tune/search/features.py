@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kernsmith.tune.point import Move, Point
+from kernsmith.tune.search.point import Move, Point
 
 Matrix: TypeAlias = NDArray[np.float64]
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from kernsmith.tune.progress import State
-from kernsmith.tune.search import Search
+from kernsmith.tune.search.state import Search
 
 _WINDOW = 12  # The trials over which the recent rate of gain is taken.
 

@@ -1,0 +1,1 @@
+"""Who builds and runs candidates: builders, runners, their worker processes, and the fleet of one call."""
