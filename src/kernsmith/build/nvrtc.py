@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
-from kernsmith.ir.errors import CompilerError, Error, ScheduleError, missing_extra
+from kernsmith.ir.errors import CompilerError, Error, missing_extra
 from kernsmith.targets.hardware import Gpu
-
-MAX_SPILLED_BYTES = 512  # A few spills cost little; a tile that lives in memory is not worth timing.
 
 
 def nvrtc_version() -> str:
@@ -22,7 +19,7 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
-def compile_cuda(text: str, gpu: Gpu, assembly: bool = False, may_spill: bool = True) -> bytes:
+def compile_cuda(text: str, gpu: Gpu, assembly: bool = False) -> bytes:
     """A cubin, or PTX."""
     nvrtc_version()
     from cuda.bindings import nvrtc
@@ -37,15 +34,11 @@ def compile_cuda(text: str, gpu: Gpu, assembly: bool = False, may_spill: bool = 
 
     # Hopper's own instructions are only in the form of its architecture that later ones do not inherit.
     options: list[Any] = [f"--gpu-architecture=sm_{gpu.architecture}{'a' * (gpu.architecture == 90)}".encode()]
-    options.append(b"--ptxas-options=-v")
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if failed:
+            log = fetched("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise CompilerError(f"NVRTC refused a kernel ({failed.name}): {log.strip()}")
-        spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
-        if spilled > MAX_SPILLED_BYTES and not may_spill:
-            raise ScheduleError(f"the kernel spills {spilled} bytes of registers: use a smaller tile")
         return fetched("PTX").rstrip(b"\0") if assembly else fetched("CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -20,7 +20,6 @@ from kernsmith.ir.program import Program
 from kernsmith.ir.size import greatest
 from kernsmith.lower import Lowered, lower
 from kernsmith.targets import Target
-from kernsmith.targets.atoms import PRODUCTS
 from kernsmith.targets.bindings import bindings
 from kernsmith.targets.hardware import Cpu, Hardware, Language
 from kernsmith.targets.llvm import compile_llvm
@@ -45,12 +44,11 @@ def _printed(program: Program, hardware: Hardware, symbol: str) -> tuple[Lowered
     return lowered, kernels, text
 
 
-def _compiled(program: Program, text: str, hardware: Hardware, assembly: bool = False) -> bytes:
+def _compiled(text: str, hardware: Hardware, assembly: bool = False) -> bytes:
     if isinstance(hardware, Cpu):
         return compile_llvm(text, hardware, assembly)
-    if hardware.language is not Language.CUDA:
-        return text.encode()  # The drivers of OpenCL and WebGPU compile source when they load it.
-    return compile_cuda(text, hardware, assembly, may_spill=all(leaf.atom not in PRODUCTS for leaf in program.leaves))
+    # The drivers of OpenCL and WebGPU compile source when they load it.
+    return compile_cuda(text, hardware, assembly) if hardware.language is Language.CUDA else text.encode()
 
 
 def compiler_version(hardware: Hardware) -> str:
@@ -75,11 +73,11 @@ def source(program: Program, target: Target) -> str:
 
 
 def assembly(program: Program, target: Target) -> str:
-    return _compiled(program, source(program, target), target.hardware, assembly=True).decode()
+    return _compiled(source(program, target), target.hardware, assembly=True).decode()
 
 
 def build(program: Program, target: Target, symbol: str = "kernel") -> Artifact:
     """`symbol` starts the names of the functions, and must be an identifier."""
     lowered, kernels, text = _printed(program, target.hardware, symbol)
     launches = tuple(_launch(name, kernel, target.hardware) for name, kernel in kernels.items())
-    return Artifact(_compiled(program, text, target.hardware), text, launches, lowered.prepared, lowered.workspace)
+    return Artifact(_compiled(text, target.hardware), text, launches, lowered.prepared, lowered.workspace)

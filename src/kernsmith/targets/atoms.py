@@ -58,10 +58,6 @@ class Product:
     right: Layout | None
     text: str
 
-    @property
-    def accumulator(self) -> DType:
-        return DType.FLOAT32 if self.dtype.is_float else DType.INT32
-
 
 @dataclass(frozen=True)
 class Copy:
