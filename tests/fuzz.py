@@ -62,7 +62,7 @@ class Case:
         self.target = random_target(draw, backend)
         self.precision = draw.choice([None] * 12 + ["bfloat16", "float16"])
         self.scheduling = draw.choice(["default", "point", "point", "point", "trace"])
-        # Attention skips the masked blocks, whose NaN the reference multiplies by zero.
+        # Attention may skip a masked value of NaN, which the reference multiplies by zero.
         self.with_nan = draw.random() < 0.1 and "attention" not in "".join(self.lines)
         self.traces = []
 
