@@ -41,7 +41,7 @@ def test_a_repeated_call_runs_little_python(model, convert):
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
     model(*arguments)
     sys.setprofile(None)
-    assert len(called) <= 5, called
+    assert called == ["__call__"]
 
 
 def test_other_forms_of_arrays_give_their_own_answers(model):
@@ -83,6 +83,29 @@ def test_results_outlast_later_calls_from_any_thread(model):
     with ThreadPoolExecutor(4) as pool:
         kept = list(pool.map(lambda n: model(X + n, np.array([0, 1]))[1][1:], range(400)))
     assert_array_equal(kept, [2 * (X[1:] + n) for n in range(400)])
+
+
+def test_tensors_outlast_later_calls_and_their_executable():
+    x = ks.placeholder((4, 4))
+    double = ks.compile(ks.function([x], [ks.ops.add(x, x)]))
+    # Dropping two results in three leaves memory to recycle, and keeping a view of the third must not.
+    kept = [result[1:] for n in range(12) for result in [double(torch.from_numpy(X + n))] if n % 3 == 2]
+    del double
+    assert_array_equal(torch.stack(kept), [2 * (X[1:] + n) for n in range(2, 12, 3)])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "bfloat16", "float16", "float64"])
+@pytest.mark.parametrize("shape", [(), (3, 1, 2)])
+def test_repeated_tensors_keep_their_type_and_leak_nothing(dtype, shape):
+    x = ks.placeholder(shape, dtype)
+    copy = ks.compile(ks.function([x], [ks.compute(shape, lambda *at: x[at])]))
+    given = torch.nn.Parameter(torch.ones(shape, dtype=getattr(torch, dtype)), requires_grad=False)
+    addresses = set()
+    for _ in range(6):
+        result = copy(given)
+        torch.testing.assert_close(result, given.data)
+        addresses.add(result.data_ptr())
+    assert len(addresses) == 2
 
 
 def test_reshaping_a_result_leaves_the_next_alone(model):

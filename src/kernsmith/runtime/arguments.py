@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,17 +90,12 @@ def is_dense(array: Array) -> bool:
     return flags.c_contiguous and flags.aligned
 
 
-def torch_wrapper(dtype: np.dtype[Any]) -> Callable[[Array], Any]:
-    """The function that gives a tensor on the memory of an array of this type."""
-    torch = sys.modules["torch"]
-    if dtype.type.__name__ == "bfloat16":
-        return lambda array: torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    wrapper: Callable[[Array], Any] = torch.from_numpy
-    return wrapper
-
-
 def to_torch(array: Array) -> Any:
-    return torch_wrapper(array.dtype)(array)
+    """A tensor on the array's memory."""
+    torch = sys.modules["torch"]
+    if array.dtype.type.__name__ == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _from_torch(value: Any, tensor: Tensor, role: str) -> Array:

@@ -28,7 +28,7 @@ from kernsmith.runtime.ksx import read_plan, write_plan
 from kernsmith.runtime.memory import Array, Recycler, address_of
 from kernsmith.runtime.placement import ArrayKind, place
 from kernsmith.runtime.plan import Plan
-from kernsmith.runtime.repeats import Repeat
+from kernsmith.runtime.repeats import Repeat, admit_tensors, repeater
 from kernsmith.runtime.sizing import Shape, Sizing
 from kernsmith.targets.hardware import Cpu, Gpu, Language
 from kernsmith.targets.local_cpu import usable_threads
@@ -104,10 +104,10 @@ class Executable:
             except IndexError:
                 pass
             else:
-                results = seat.repeat and seat.repeat.results(arguments)
+                returned = seat.repeat and seat.repeat(arguments)
                 self._idle.append(seat)
-                if results:
-                    return results[0] if len(results) == 1 else tuple(results)
+                if returned is not None:
+                    return returned
         plan = self.plan
         if named or len(arguments) != len(plan.inputs):
             if out is not None and any(port.name == "out" for port in self.inputs[len(arguments) :]):
@@ -131,6 +131,8 @@ class Executable:
 
             return call_with_tensors(self._loaded(on_gpu[0].device.index), self._sizing, arguments, given)
 
+        if tensors:
+            admit_tensors()
         views = [host_view(value, tensor) for value, tensor in zip(arguments, plan.inputs, strict=True)]
         if out is None and not plan.aliases:
             results = self._run([view if is_dense(view) else view.copy() for view in views])
@@ -169,7 +171,7 @@ class Executable:
         if sizing is not seat.sizing:
             seat.sizing, seat.repeat = sizing, None
         elif seat.repeat is None and direct is None and type(seat.frame) is CpuFrame:
-            seat.repeat = Repeat(seat.frame, sizing, seat.recyclers)
+            seat.repeat = repeater(seat.frame, sizing, seat.recyclers)
         self._idle.append(seat)
         for check in reversed(self.plan.checks):
             if results.pop().any():

@@ -19,6 +19,7 @@ from kernsmith.targets.processors import CACHE_LINE
 Array: TypeAlias = NDArray[Any]
 
 POISON = 0xFF  # NaN in every float type, so that an element which was never written shows.
+FREE_REFERENCES = 2  # To the owner of a recycled block that nobody uses: the block's, and its kept array's.
 
 _DATA_FIELD = NumpyArray.data.offset
 _pointer_at = ctypes.c_size_t.from_address
@@ -93,19 +94,18 @@ class Recycler:
     KEPT = 2  # In `y = f(x)` the last result is still alive while the next is computed.
 
     def __init__(self) -> None:
-        # Each block with an array on it to make views of, and that array's shape.
-        self._kept: list[tuple[Block, Array, tuple[int, ...]]] = []
+        # An array to make views of, with its block. A repeated call's generated code takes from this same list.
+        self.kept: list[tuple[Array, Block]] = []
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
-        for block, last, last_shape in self._kept:
-            # The three references are the block's, its array's and the argument's.
-            if getrefcount(block.owner) == 3:
-                if last_shape == shape:
+        for last, block in self.kept:
+            if getrefcount(block.owner) == FREE_REFERENCES + 1:  # The argument is one more.
+                if last.shape == shape:
                     return last.view()
                 if size <= block.size <= 2 * size:
                     break
         else:
             block = Block(size)
         last = block.array(shape, dtype)
-        self._kept = [(block, last, shape), *(kept for kept in self._kept if kept[0] is not block)][: self.KEPT]
+        self.kept[:] = [(last, block), *(kept for kept in self.kept if kept[1] is not block)][: self.KEPT]
         return last.view()

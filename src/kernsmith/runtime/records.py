@@ -57,15 +57,3 @@ class NumpyArray(ctypes.Structure):
         ("_before_type", ctypes.c_char * (object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))),
         *word_fields("type", "data", "rank", "shape", "strides", "base", "dtype", "flags"),
     )
-
-
-class Forms(ctypes.Structure):
-    """The arrays that a repeated call expects, from a slot of its row on. Followed in memory by a `Form` for each."""
-
-    _fields_ = word_fields("call", "array_type", "first_slot", "count")
-
-
-class Form(ctypes.Structure):
-    """Followed in memory by the length of each axis."""
-
-    _fields_ = word_fields("dtype", "rank")
