@@ -89,6 +89,16 @@ def test_a_large_table_is_not_packed(builds):
 
 
 @torch.no_grad()
+def test_weights_that_meet_no_product_are_arguments(builds):
+    norm, x = torch.nn.LayerNorm(5), torch.randn(2, 5)
+    compiled = torch.compile(norm, backend="kernsmith")
+    for _ in range(4):
+        norm.weight.data.add_(1)
+        torch.testing.assert_close(compiled(x), norm(x))
+    assert [len(executable.inputs) for executable in builds] == [3]
+
+
+@torch.no_grad()
 def test_one_executable_serves_many_shapes(model, builds):
     compiled = torch.compile(model, backend="kernsmith")
     for rows, count in [(2, 1), (7, 2), (4, 2), (1000, 2), (3000, 3), (9, 3)]:

@@ -19,6 +19,7 @@ from kernsmith.api.torch_weights import Watch, can_watch, is_weight, needs_copy,
 from kernsmith.frontends.torch.programs import array_of
 from kernsmith.ir.errors import Error
 from kernsmith.runtime import Executable
+from kernsmith.runtime.arguments import to_torch
 from kernsmith.targets import Target
 
 logger = logging.getLogger("kernsmith")
@@ -54,6 +55,12 @@ class _Build:
     passed: list[int]
     watch: Watch | None
 
+    def results(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        passed = arguments if len(self.passed) == len(arguments) else [arguments[n] for n in self.passed]
+        results = self.executable(*passed)
+        results = results if type(results) is tuple else (results,)
+        return results if passed else tuple(map(to_torch, results))
+
 
 class _Compiled:
     """One captured graph. Modules of one class share it, so it has a build for each one's weights."""
@@ -64,28 +71,32 @@ class _Compiled:
         self._views = Views(graph)
         self._traces: list[Traced] = []
         self._calls: dict[Hashable, tuple[Traced, list[Any]]] = {}
+        self._latest: dict[Hashable, _Build] = {}  # By variant, like the calls.
         self._packable: dict[Traced, list[int]] = {}
         self._builds: dict[Hashable, _Build] = {}
         self._changes: Counter[tuple[Traced, int]] = Counter()
         self._lock = threading.Lock()
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
         signature = self._signature
         if torch.is_grad_enabled() and any(arguments[n].requires_grad for n in signature.tensors):
             raise Error("kernsmith computes no gradients: call the model inside `with torch.no_grad():`")
-        key = repr(signature.numbers(arguments)), *(arguments[n].shape[axis] for n, axis in signature.open_axes)
-        with self._lock:
-            if key not in self._calls:
-                self._calls[key] = self._traced(arguments)
-            trace, listed = self._calls[key]
-            build = self._current(trace, arguments)
+        build = self._latest.get(variant := signature.variant(arguments))
+        if build is None or (build.watch and build.watch.changed(arguments)):
+            with self._lock:
+                if variant not in self._calls:
+                    self._calls[variant] = self._traced(arguments)
+                build = self._latest[variant] = self._current(self._calls[variant][0], arguments)
+        trace, listed = self._calls[variant]
         if trace.written:
             _refuse_shared([arguments[n] for n in signature.tensors], [arguments[n] for n in trace.written])
-        results = build.executable(*(arguments[n].detach() for n in build.passed))
-        computed = map(torch.as_tensor, results if isinstance(results, tuple) else (results,))
-        for position in trace.written:
-            arguments[position].copy_(next(computed))
-        return self._views.restored(arguments, [next(computed) if item is torch.Tensor else item for item in listed])
+        results: Sequence[Any] = build.results(arguments)
+        if trace.written or len(results) < len(listed):
+            computed = iter(results)
+            for position in trace.written:
+                arguments[position].copy_(next(computed))
+            results = [next(computed) if item is torch.Tensor else item for item in listed]
+        return self._views.restored(arguments, results)
 
     def _traced(self, arguments: tuple[Any, ...]) -> tuple[Traced, list[Any]]:
         """A trace that suits the arguments, and its results for them."""
@@ -121,6 +132,7 @@ class _Compiled:
 
     def _discard(self, key: tuple[Any, ...], changed: Sequence[int]) -> None:
         self._builds.pop(key, None)
+        self._latest.clear()
         self._changes.update((key[0], position) for position in changed)
 
     def _target(self, arguments: tuple[Any, ...]) -> Target:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,12 @@ class Signature:
         self.lengths = {n: sources[symbol] for n, symbol in others.items() if symbol in sources}
         self._numbers = [n for n in others if n not in self.lengths]
 
+    def variant(self, arguments: Sequence[Any]) -> Hashable:
+        """What tells apart the calls that one capture serves. By text, NaN equals itself."""
+        if not self._numbers and not self.open_axes:
+            return None
+        return repr(self.numbers(arguments)), *[arguments[n].shape[axis] for n, axis in self.open_axes]
+
     def numbers(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """The arguments that are compiled in, by position."""
         given = {n: arguments[n] for n in self._numbers}
@@ -66,7 +72,7 @@ class Views:
                 owners.setdefault(memories[n], n)
         self._bases = {n: owners[m] for n, m in memories.items() if n >= self._count and owners.get(m, n) != n}
 
-    def restored(self, arguments: Sequence[Any], results: list[Any]) -> list[Any]:
+    def restored(self, arguments: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
         if not self._bases:
             return results
         point: dict[Any, int] = {}

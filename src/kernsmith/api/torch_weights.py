@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kernsmith import lang, ops
 from kernsmith.graph import assemble, partition
-from kernsmith.graph.access import points
+from kernsmith.graph.access import is_contraction, points
 from kernsmith.graph.rewriting import consumers, scopes
 from kernsmith.graph.simplify import simplified
 from kernsmith.ir.size import typical
@@ -52,8 +52,14 @@ def _words(weight: torch.Tensor) -> NDArray[np.uint32]:
 
 
 def worth_packing(module: Module, weights: Set[Tensor]) -> set[Tensor]:
-    """Less those that cost more to check than packing gains: tables, and matrices that meet only a few rows."""
-    readers = consumers(simplified(module).nodes)
+    """Less those that cost more to check than packing gains.
+
+    Those are tables, matrices that meet only a few rows, and every weight of a graph that multiplies no matrices.
+    """
+    nodes = simplified(module).nodes
+    if not any(map(is_contraction, nodes)):
+        return set()
+    readers = consumers(nodes)
 
     def uses(weight: Tensor) -> int:
         return sum(typical(points(axes)) for node in readers[weight] for _, axes in scopes(node))
