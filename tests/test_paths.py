@@ -1,4 +1,4 @@
-"""Whatever takes a path refuses anything else with an error of ours."""
+"""Whatever takes a path knows the home folder, and refuses what is no path with an error of ours."""
 
 import pytest
 
@@ -27,3 +27,11 @@ def test_what_is_no_path_is_refused(taker):
     for path in (None, 1, b"model.so", "model\0.so"):
         with pytest.raises(ks.Error, match=r"expected (a|the) path"):
             TAKERS[taker](path)
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    compiled("cpu").save("~/model.ksx")
+    assert ks.load("~/model.ksx").inputs == ks.load(tmp_path / "model.ksx").inputs
+    assert ks.Database("~$nobody").path.parent == tmp_path / "~$nobody"

@@ -96,3 +96,10 @@ X = ks.placeholder(2, name="x")
 def test_a_mistake_names_the_way_out(mistake, words):
     with pytest.raises(Error, match=words):
         mistake()
+
+
+def test_a_value_that_is_no_array_is_named():
+    w, ragged = ks.placeholder((2, 2), name="w"), [[1.0, 2.0], [3.0]]
+    for bind in (lambda: ks.constant(ragged, "w"), lambda: ks.function([w], [w], params={w: ragged})):
+        with pytest.raises(ks.Error, match="the value of 'w' must be a NumPy array"):
+            bind()

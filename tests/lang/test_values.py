@@ -125,7 +125,7 @@ def test_index_arithmetic_stays_linear_and_padding_is_one_guarded_read():
         (lambda x, i: x, "index the tensor"),
         (lambda x, i: None, "NoneType"),
         (lambda x, i: x[i, i], "one index for each"),
-        (lambda x, i: x[1:], "one index for each"),
+        (lambda x, i: x[1:], "gives one element"),
         (lambda x, i: x[i / 2], "use //"),
         (lambda x, i: x + x, "ks.ops.add"),
         (lambda x, i: np.exp(x[i]), "in place of NumPy's"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernsmith.ir.errors import Error
 from kernsmith.runtime.executable import Port
-from kernsmith.runtime.files import written_whole
+from kernsmith.runtime.files import checked_path, written_whole
 from kernsmith.runtime.memory import Array
 
 
@@ -45,7 +45,7 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def _read(path: str) -> Array:
     try:
-        with open(path, "rb") as file:
+        with checked_path(path).open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import kernsmith as ks
 from kernsmith.ir.errors import Error
-from kernsmith.runtime.files import check_writable
+from kernsmith.runtime.files import check_writable, checked_path
 from kernsmith.targets.hardware import Cpu
 
 
@@ -76,7 +76,7 @@ class _WebFolder(Destination):
 
 
 def destination_at(text: str) -> Destination:
-    path = Path(text)
+    path = checked_path(text)
     if text.endswith(os.sep) or (text and path.is_dir() and path.suffix not in (".ksx", ".so")):
         return _WebFolder(path)
     if path.suffix not in (".ksx", ".so"):

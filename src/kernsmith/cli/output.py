@@ -8,11 +8,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from kernsmith.ir.errors import Error
 from kernsmith.tune.wording import printable, write_line
 
 
 def say(text: str) -> None:
-    write_line(text, sys.stdout)
+    try:
+        write_line(text, sys.stdout)
+    except BrokenPipeError:
+        raise  # The reader has had enough, and Typer ends quietly.
+    except OSError as error:
+        raise Error(f"cannot write to standard output: {error.strerror}") from None
 
 
 def note(text: str) -> None:
@@ -20,7 +26,7 @@ def note(text: str) -> None:
 
 
 def say_json(data: Any) -> None:
-    print(json.dumps(data, indent=2), flush=True)
+    say(json.dumps(data, indent=2))
 
 
 def say_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -18,7 +18,7 @@ from kernsmith.ir.printer import Printer
 from kernsmith.ir.size import Dim, dims_of
 from kernsmith.ir.stage import Node
 from kernsmith.lang.instance import instantiate
-from kernsmith.lang.tensor import Tensor
+from kernsmith.lang.tensor import Tensor, array_for
 
 
 class _DistinctPrinter(Printer):
@@ -110,7 +110,7 @@ def _tensors(listed: Any, role: str) -> tuple[Tensor, ...]:
 
 
 def _bound(tensor: Tensor, value: ArrayLike) -> NDArray[Any]:
-    array = np.array(value, order="C")
+    array = array_for(tensor.name, value).copy()
     if array.shape != tensor.shape or array.dtype != tensor.dtype.numpy:
         raise Error(
             f"the parameter {tensor.name!r} is {tensor.dtype} of shape {tensor.shape}, "

@@ -112,7 +112,9 @@ class Tensor(ir.Tensor):
 
     def _positions(self, key: Any) -> list[Value]:
         parts = key if isinstance(key, tuple | list) else (key,)
-        if len(parts) != self.ndim or any(isinstance(part, slice) or part is ... or part is None for part in parts):
+        if any(isinstance(part, slice) or part is ... or part is None for part in parts):
+            raise Error(f"indexing {self.name!r} gives one element: use a ks.reduce_axis or ks.ops.slice for a range")
+        if len(parts) != self.ndim:
             raise Error(f"{self.name!r} has shape {self.shape}: give one index for each of its {self.ndim} axes")
         positions = [Value.of(part) for part in parts]
         for position in positions:
@@ -189,9 +191,16 @@ def placeholder(shape: Extent | Iterable[Extent], dtype: Any = "float32", name: 
     return Tensor(name, shape_of(shape, name), DType.of(dtype))
 
 
+def array_for(name: str, value: ArrayLike) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"the value of {name!r} must be a NumPy array, or convert to one: {error}") from None
+
+
 def constant(array: ArrayLike, name: str = "constant") -> Tensor:
     """A tensor whose value is known when compiling. The array is not copied."""
-    values = np.asarray(array)
+    values = array_for(name, array)
     tensor = placeholder(values.shape, values.dtype, name)
     annotate(tensor, array=values.astype(tensor.dtype.numpy, copy=False))
     return tensor

@@ -15,22 +15,22 @@ from kernsmith.ir.errors import Error
 def cache_folder() -> Path:
     import platformdirs
 
-    return Path(os.environ.get("KERNSMITH_CACHE") or platformdirs.user_cache_dir("kernsmith"))
+    return checked_path(os.environ.get("KERNSMITH_CACHE") or platformdirs.user_cache_dir("kernsmith"))
 
 
 def checked_path(path: object) -> Path:
-    """A path that a user gave."""
+    """A path that a user gave. No shell has expanded the `~` in a string, or in `--option=~/name`."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or "\0" in text:
         raise Error(f"expected a path, as a string or a pathlib.Path, not {reprlib.repr(path)}")
-    return Path(text)
+    return Path(os.path.expanduser(text))
 
 
 @contextlib.contextmanager
 def written_whole(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only if the block ends well."""
     check_writable(path)
-    final = Path(os.path.realpath(path))
+    final = Path(os.path.realpath(checked_path(path)))
     partial = final.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         partial.touch(exist_ok=False)

@@ -67,7 +67,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
 
     name = str(checked_path(path))
     try:
-        with open(path, "rb") as file:
+        with open(name, "rb") as file:
             start = file.read(8 + len(_SIGNATURE))
         if start[8:] != _SIGNATURE:
             raise Error(f"{name} is not a kernsmith executable, or is truncated: make one with `kernsmith compile`")

@@ -43,7 +43,7 @@ class Database:
     def __init__(self, work_dir: PathLike | None = None) -> None:
         if not isinstance(work_dir, str | os.PathLike | None):
             raise Error(f"a database is a Database or the path of its folder, not {type(work_dir).__name__}")
-        folder = (cache_folder() if work_dir is None else checked_path(work_dir)).expanduser().absolute()
+        folder = (cache_folder() if work_dir is None else checked_path(work_dir)).absolute()
         if os.path.isfile(folder):
             raise Error(f"{folder} is a file: a database is named by its folder, which holds {FILE_NAME}")
         self._store = Store(folder / FILE_NAME)
