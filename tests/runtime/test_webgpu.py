@@ -7,7 +7,7 @@ import pytest
 from webgpu_limits import CRAMPED, assert_answers, call_of, sprawling
 
 import kernsmith as ks
-from kernsmith.runtime.webgpu_layout import bindings_of, limits_of, needed_limits
+from kernsmith.runtime.webgpu.layout import bindings_of, limits_of, needed_limits
 
 
 @pytest.fixture(scope="module")

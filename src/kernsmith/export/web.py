@@ -19,7 +19,7 @@ from kernsmith.runtime import Executable
 from kernsmith.runtime.files import checked_path, written_whole
 from kernsmith.runtime.memory import Array, bytes_of
 from kernsmith.runtime.plan import Plan, Step
-from kernsmith.runtime.webgpu_layout import WORD, bindings_of, limits_of, memory_numbers, needed_limits
+from kernsmith.runtime.webgpu.layout import WORD, bindings_of, limits_of, memory_numbers, needed_limits
 from kernsmith.targets import Target
 from kernsmith.targets.bindings import page_bytes
 from kernsmith.targets.hardware import Gpu, Hardware, Language

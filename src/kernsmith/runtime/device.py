@@ -1,4 +1,4 @@
-"""What an executable needs from a device. `cpu.py`, `opencl.py`, `webgpu.py` and `cuda.py` each provide it."""
+"""What an executable needs from a device. `cpu.py`, `opencl.py`, `webgpu/` and `cuda/` each provide it."""
 
 from __future__ import annotations
 

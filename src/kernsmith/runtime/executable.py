@@ -127,7 +127,7 @@ class Executable:
         given = destinations(plan.outputs, out)
         tensors = [value for value in (*arguments, *given) if is_torch(value)]
         if self._is_cuda and (on_gpu := [tensor for tensor in tensors if tensor.is_cuda]):
-            from kernsmith.runtime.cuda_torch import call_with_tensors
+            from kernsmith.runtime.cuda.tensors import call_with_tensors
 
             return call_with_tensors(self._loaded(on_gpu[0].device.index), self._sizing, arguments, given)
 
@@ -264,10 +264,10 @@ def _open(plan: Plan, threads: int, number: int | None) -> Device:
 
         return OpenClDevice(plan, number)
     if plan.hardware.language is Language.WGSL:
-        from kernsmith.runtime.webgpu import WebGpuDevice
+        from kernsmith.runtime.webgpu.device import WebGpuDevice
 
         return WebGpuDevice(plan, plan.hardware, number)
-    from kernsmith.runtime.cuda import CudaDevice
+    from kernsmith.runtime.cuda.device import CudaDevice
 
     return CudaDevice(plan, plan.hardware, number)
 
