@@ -57,6 +57,7 @@ def running_sums():
 def test_parallel_loops_inside_the_steps_run_in_waves():
     schedule, runs, _, _ = running_sums()
     schedule.distribute(runs)
+    schedule.spill("added")
     schedule.bind(schedule.loops("added")[1], "parallel")
     x = np.random.default_rng(0).standard_normal((4, 6, 8), np.float32)
     np.testing.assert_allclose(ks.compile(schedule)(x), x.cumsum(1), atol=1e-5)
@@ -70,9 +71,8 @@ def test_steps_are_not_distributed():
 
 
 def test_one_threads_scratch_is_not_handed_to_another():
-    schedule, runs, steps, _ = running_sums()
+    schedule, runs, _, _ = running_sums()
     schedule.distribute(runs)
     schedule.bind(schedule.loops("added")[1], "parallel")
-    schedule.stage_in("added", 1, steps)
     with pytest.raises(ks.ScheduleError, match="must be in global memory"):
         ks.compile(schedule)

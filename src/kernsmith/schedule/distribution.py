@@ -15,7 +15,7 @@ def distribute(program: Program, name: str) -> Program:
     """Give each stage inside a loop a copy of it, in place of the one that they share.
 
     The runs of a recurrence then take each step together, so that its products with a vector become one with a matrix.
-    A tensor that lived in the loop gets an axis for it, and moves to global memory if the loop was outermost.
+    A tensor that lived in the loop gets an axis for it, and moves to global memory if no loop is left around it.
     """
     loop, path = find_loop(program, name)
     if loop.ordered or any(loop.var in leaf.reduced for leaf in leaves(loop)):
@@ -28,7 +28,8 @@ def distribute(program: Program, name: str) -> Program:
     private = written_in(loop) - written_in(*others) - read_in(*others)
     for targets in dict.fromkeys(leaf.targets for leaf in leaves(loop)):
         if targets[0].memory is not Memory.GLOBAL and private.issuperset(targets):
-            memory = targets[0].memory if path else Memory.GLOBAL
+            users = [tree for tree in loop.body if not (written_in(tree) | read_in(tree)).isdisjoint(targets)]
+            memory = targets[0].memory if path or len(users) == 1 else Memory.GLOBAL
             widened = {t: Tensor(t.name, (loop.var.extent, *t.shape), t.dtype, memory) for t in targets}
             program = with_tensors(program, widened, lambda indices: (loop.var.index, *indices))
     names = Names(program)

@@ -52,6 +52,9 @@ def _weight_bytes(schedule: Schedule, group: Recurrent, products: list[Nest]) ->
 def _share_steps(schedule: Schedule, cpu: Cpu, group: Recurrent, products: list[Nest]) -> None:
     for run in reversed(group.runs):
         schedule.distribute(run.name)
+    for stage in group.stages:
+        if schedule.stage(stage).targets[0].memory is Memory.SHARED:
+            schedule.spill(stage)
     inner_stages(schedule, cpu, group.stages, None)
     for nest in products:
         steps, *inner = schedule.program.places[nest.name][1]
