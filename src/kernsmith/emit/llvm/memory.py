@@ -221,8 +221,10 @@ class Buffers:
             lanes, stride = max(test.lanes, value.lanes), None
         value = writer.widened(writer.converted("zext", value, element_of(tensor.dtype, in_memory=True)), lanes)
         private = tensor.memory is not Memory.GLOBAL and address.within(tensor.size)
-        if stride == 1 and not private and (count := self._leading_lanes(mask)):
-            return self._store_front(tensor, first, value, count)
+        count = lanes if mask.always else self._leading_lanes(mask)
+        if count and (stride is None or not (mask.always or private)):
+            if runs := self._runs(address, min(count, lanes)):
+                return self._store_runs(tensor, value, runs)
         if stride is None or not (mask.always or private):
             pointer = (
                 self.pointer(tensor, first) if stride == 1 else writer.widened(self.pointer(tensor, address), lanes)
@@ -249,14 +251,29 @@ class Buffers:
             return None
         return (mask.conditions[0] + self._indices.lane.index + 1).constant
 
-    def _store_front(self, tensor: Tensor, address: Index, value: Value, count: int) -> None:
-        """In whole pieces: a masked store is slow on some processors, and on others goes lane by lane."""
-        start = 0
-        while start < min(count, value.lanes):
-            length = 1 << (min(count, value.lanes) - start).bit_length() - 1
-            piece = self._writer.shuffled(value, value, list(range(start, start + length)))
-            self._writer.line(f"  store {piece}, {self.pointer(tensor, address + start)}, align {tensor.dtype.bytes}")
-            start += length
+    def _runs(self, address: Index, count: int) -> list[tuple[Index, int]]:
+        """The start and length of each run of the first lanes that lie side by side, if all lie at fixed distances."""
+        lane = self._indices.lane
+        if lane is None:
+            return []
+        shared, own = address.separated({lane})
+        if own.variables != {lane} or any(gathers(own)):
+            return []
+        runs: list[tuple[Index, int]] = []
+        for place in (shared + own.substituted({lane: Index.of(n)}) for n in range(count)):
+            start, length = runs.pop() if runs and runs[-1][0] + runs[-1][1] == place else (place, 0)
+            runs.append((start, length + 1))
+        return runs
+
+    def _store_runs(self, tensor: Tensor, value: Value, runs: list[tuple[Index, int]]) -> None:
+        """In whole pieces: a masked or scattered store is slow on some processors, and on others goes lane by lane."""
+        lane = 0
+        for address, left in runs:
+            while left:
+                length = 1 << left.bit_length() - 1
+                piece = self._writer.shuffled(value, value, list(range(lane, lane + length)))
+                self._writer.line(f"  store {piece}, {self.pointer(tensor, address)}, align {tensor.dtype.bytes}")
+                lane, address, left = lane + length, address + length, left - length
 
 
 def _aligned(pointer: Value, tensor: Tensor) -> str:
