@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from kernsmith.ir.expr import Read
 from kernsmith.ir.program import MAX_TAIL_LENGTHS
-from kernsmith.ir.size import greatest, least
+from kernsmith.ir.size import greatest, least, typical
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.dots import dots_for, run_of, split_into_words
 from kernsmith.spaces.cpu.products import (
@@ -44,6 +44,7 @@ from kernsmith.targets.hardware import Cpu
 SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 ITEMS_A_THREAD = 8  # Enough that a thread which falls behind can be relieved.
 ALIASED_STRIDE = 256  # In elements.
+USES_A_COPY = 24  # Products for each element copied, and each step of a run.
 ROWS_A_PACKING = 128  # With fewer, packing a block of columns is a large part of using it.
 
 
@@ -93,12 +94,15 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
     row_blocks, row_tiles = schedule.split(loops.row_tiles, row_count)
     column_blocks, column_tiles = schedule.split(loops.column_tiles, column_count)
     held, streamed = by_role(row_tiles, column_tiles)
-    *_, item = grid = [*loops.batch, *by_role(row_blocks, column_blocks)]
+    blocks = by_role(row_blocks, column_blocks)
+    *_, item = grid = (
+        [row_blocks, *loops.batch, column_blocks] if _shares_rows(nest, sides) else [*loops.batch, *blocks]
+    )
     schedule.reorder(*grid, row_tiles, loops.row, column_tiles, loops.vector, loops.lane)
     for loop in grid if threads > 1 else ():
         schedule.bind(loop, "parallel")
 
-    late, in_scratch = list(epilogue), turned or (blocking.passes > 1 and bool(epilogue))
+    late, in_scratch = list(epilogue), turned or (blocking.passes > 1 and (bool(epilogue) or apart != 1))
     if in_scratch:
         late = _finish_from_scratch(schedule, cpu, stage, item, epilogue)
     passes = _passes(schedule, loops, blocking.passes)
@@ -157,7 +161,9 @@ def _copy_left(schedule: Schedule, cpu: Cpu, nest: Nest, side: int) -> None:
     short = size([run]) < SHORT_RUN
     windowed = any(index.variables & {*sides.rows} and index.variables & {*sides.depth} for index in access.indices)
     planar = windowed and not short and stride(access.tensor, access.indices, run) > 1
-    wanted = converted or planar or (short and not access.guard.always)
+    # Padding is tested once for each run, so a copy repays where runs are short and its elements are used often.
+    padded = short and not access.guard.always and nest.points > USES_A_COPY * size([run]) * typical(access.tensor.size)
+    wanted = converted or planar or padded
     if (wanted or not access.guard.always) and schedule.choose("copy_left", [wanted, not wanted]):
         with schedule.attempt():
             copy = schedule.stage_in(nest.name, access.tensor.name, None, converted=converted)
@@ -179,13 +185,17 @@ def _blocking(
         traffic[side] += length * (length > room and all(packs_free(schedule, access) for access in accesses))
     if left > room and not all(packs_free(schedule, access) for access in sides.right):
         traffic["rows"] += 2 * right  # It must be packed whole first, in a pass of its own.
-    holds_rows = "rows" == schedule.choose("hold", sorted(traffic, key=traffic.__getitem__))
-    counts = [size([schedule.counter(loop)]) for loop in (loops.row_tiles, loops.column_tiles)]
-    held, streamed = counts if holds_rows else counts[::-1]
-    tile_bytes = max((left if holds_rows else right) // held, 1)
+    counts = {"rows": loops.row_tiles, "columns": loops.column_tiles}
+    tiles = {side: size([schedule.counter(loop)]) for side, loop in counts.items()}
+    bytes_a_tile = {side: max(length // tiles[side], 1) for side, length in (("rows", left), ("columns", right))}
+    # A reduction too deep for a block of several tiles is taken in passes, each of which revisits the sums.
+    fewest_passes = {side: math.ceil(bytes_a_tile[side] * min(tiles[side], 8) / room) for side in tiles}
+    for side, count in fewest_passes.items():
+        traffic[side] += 2 * (count - 1) * size(sides.rows + sides.columns) * 4
+    side = schedule.choose("hold", sorted(traffic, key=traffic.__getitem__))
+    holds_rows, tile_bytes, needed = side == "rows", bytes_a_tile[side], fewest_passes[side]
+    held, streamed = tiles[side], tiles["columns" if holds_rows else "rows"]
 
-    # A reduction too deep for a block of several tiles is taken in passes.
-    needed = math.ceil(tile_bytes * min(held, 8) / room)
     longest = max(size([schedule.counter(loop)]) for loop in loops.depth)
     options = (needed, 2 * needed, 1, math.ceil(needed / 2), 4 * needed)
     passes = schedule.choose("passes", [n for n in options if n == 1 or longest // n >= SHORT_RUN])
@@ -211,9 +221,17 @@ def _blocking(
         else [ITEMS_A_THREAD, 2, 4 * ITEMS_A_THREAD]
     )
     longest_blocks = [min(most // held_tiles, math.ceil(streamed / math.ceil(threads * n / items))) for n in counts]
+    if _shares_rows(nest, sides) and not holds_rows:
+        longest_blocks = [min(length, room // 2 // (bytes_a_tile["rows"] * batch)) for length in longest_blocks]
     even = items % threads == 0 or (sparing and items > 2 * threads)
     blocks = [balanced(streamed, length, 1 if even else threads) for length in longest_blocks]
     return Blocking(holds_rows, passes, held_tiles, schedule.choose("streamed_tiles", blocks))
+
+
+def _shares_rows(nest: Nest, sides: Sides) -> bool:
+    """Whether the batch's matrices lie side by side in each row, as groups of channels do. Rows then go outermost."""
+    steps = [[nest.output_stride(var) for var in loops] for loops in (sides.batch, sides.rows)]
+    return all(steps) and max(steps[0]) < min(steps[1]) and nest.output_stride(sides.columns[-1]) == 1
 
 
 def _passes(schedule: Schedule, loops: Tiled, count: int) -> list[str]:
