@@ -101,5 +101,5 @@ def test_a_mistake_names_the_way_out(mistake, words):
 def test_a_value_that_is_no_array_is_named():
     w, ragged = ks.placeholder((2, 2), name="w"), [[1.0, 2.0], [3.0]]
     for bind in (lambda: ks.constant(ragged, "w"), lambda: ks.function([w], [w], params={w: ragged})):
-        with pytest.raises(ks.Error, match="the value of 'w' must be a NumPy array"):
+        with pytest.raises(Error, match="the value of 'w' must be a NumPy array"):
             bind()
