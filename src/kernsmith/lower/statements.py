@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from kernsmith.ir.errors import ScheduleError
-from kernsmith.ir.expr import Const, Expr, Holds, Read, Rewriter, holds, substituted, walk
+from kernsmith.ir.expr import Const, Expr, Holds, Read, Rewriter, holds, substituted
 from kernsmith.ir.guard import ALWAYS, Guard
 from kernsmith.ir.index import Index, Var, flattened
 from kernsmith.ir.kernel import For, If, Statement, Store
-from kernsmith.ir.program import MAX_TAIL_LENGTHS, Binding, Leaf, Loop, Path, Tree, descend
+from kernsmith.ir.program import Binding, Leaf, Loop, Path, Tree
 from kernsmith.ir.size import greatest
 from kernsmith.lower.arithmetic import Arithmetic
+from kernsmith.lower.peeling import cuts, guards_in, interior_tests
 from kernsmith.lower.prefetches import prefetches
 
 MAX_STORES = 20_000
-MAX_TAILS = 2  # Each doubles the code of a peeled loop.
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Context:
     def inside(self, loop: Loop) -> Context:
         return Context((*self.path, loop), self.unrolled, self.known, self.residues)
 
-    def at(self, var: Var, value: int) -> Context:
-        """In one copy of an unrolled loop."""
+    def at(self, var: Var, value: Index | int) -> Context:
+        """In the code of one iteration of a loop."""
         return Context(self.path, {**self.unrolled, var: Index.of(value)}, self.known, self.residues)
 
     def knowing(self, guard: Guard) -> Context:
@@ -56,7 +57,7 @@ class Statements:
     """Lowers the serial, unrolled and vector loops of one kernel."""
 
     def __init__(self, arithmetic: Arithmetic, tails_apart: bool = False) -> None:
-        """With `tails_apart`, a tail that is known to be a loop's last iteration follows it, with constant masks."""
+        """With `tails_apart`, a peeled loop is cut into several, with its tail and its borders between them."""
         self._tails_apart = tails_apart
         self._arithmetic = arithmetic
         self._templates: dict[tuple[Leaf, Var | None, Guard], tuple[Guard, Store, bool]] = {}
@@ -94,14 +95,19 @@ class Statements:
         starts = tuple((step - 1 - (c - var.index * step)) // step for c, step in limits if step > 0)
         stops = tuple((c - var.index * step) // -step + 1 for c, step in limits if step < 0)
         running = context.knowing(outside & Guard(tuple(c for c, _ in limits)))
-        last: tuple[Statement, ...] = ()
-        if self._tails_apart and loop.peeled and isinstance(var.extent, int):
-            before_last = Guard.of([var.extent - 2 - var.index])
-            if before_last in _interior_tests(loop, running):
-                last = self.body(loop, context.at(var, var.extent - 1).knowing(outside))
-                running, stops = running.knowing(before_last), (*stops, Index.of(var.extent - 1))
-        body = self.body(loop, running)
-        return conditional(outside, (For(var, body, starts, stops), *last) if body else last)
+        marks = cuts(loop, running.remaining, context.unrolled) if self._tails_apart and loop.peeled else []
+        pieces: list[Statement] = []
+        for low, high in pairwise([None, *marks, None]):
+            lows, highs = ([] if end is None else [end] for end in (low, high))
+            within = Guard.of([*(var.index - end for end in lows), *(end - 1 - var.index for end in highs)])
+            if running.remaining(within).never:
+                continue
+            if low is not None and high == low + 1:
+                exists = context.remaining(Guard.inside(lows, [var.extent]))
+                pieces += conditional(exists, self.body(loop, context.at(var, low).knowing(outside & exists)))
+            elif body := self.body(loop, running.knowing(within)):
+                pieces.append(For(var, body, (*starts, *lows), (*stops, *highs)))
+        return conditional(outside, tuple(pieces))
 
     def body(self, loop: Loop, context: Context) -> tuple[Statement, ...]:
         """One iteration of a loop, in a context inside it."""
@@ -109,7 +115,7 @@ class Statements:
         if needed.never:
             return ()
         context = context.knowing(needed)
-        tests = _interior_tests(loop, context) if loop.peeled else []
+        tests = interior_tests(loop, context.remaining) if loop.peeled else []
         hints = prefetches(loop, context.path, context.known, context.unrolled)
         return conditional(needed, (*hints, *self._versions(loop.body, tests, context)))
 
@@ -173,17 +179,13 @@ class Statements:
         values = tuple(self._arithmetic.stored(v, t.dtype) for v, t in zip(leaf.values, leaf.targets, strict=True))
         address = self._arithmetic.index(flattened(leaf.indices, leaf.targets[0].shape))
         uniform, mask = (self._arithmetic.guard(flatten.guard(guard)) for guard in (uniform, mask))
-        return uniform, Store(leaf.targets, address, values, lane, mask), bool(_guards(*values))
+        return uniform, Store(leaf.targets, address, values, lane, mask), bool(guards_in(*values))
 
 
 def conditional(guard: Guard, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
     if guard.never or not body:
         return ()
     return body if guard.always else (If(guard, body),)
-
-
-def _guards(*values: Expr) -> list[Guard]:
-    return [node.guard for node in walk(*values) if isinstance(node, Read | Holds) and not node.guard.always]
 
 
 def _assumed(node: Expr, known: Guard) -> Expr:
@@ -197,37 +199,3 @@ def _assumed(node: Expr, known: Guard) -> Expr:
 
 def _assuming(known: Guard) -> Rewriter:
     return Rewriter(lambda node: _assumed(node, known))
-
-
-def _interior_tests(loop: Loop, context: Context) -> list[Guard]:
-    """Tests that tell the iterations of a loop in which guards cannot fail: one for each tail, one for all borders."""
-    tails: dict[Guard, list[Guard]] = {}
-    borders = ALWAYS
-    for leaf, path in descend(loop.body):
-        if isinstance(leaf, Loop):
-            continue
-        inner = {inner.var for inner in path}
-        # A serial loop simply stops at its tail, and a peeled one deals with its own.
-        expanded = {inner.var for inner in path if inner.binding is not Binding.SERIAL}
-        later = {inner.var for inner in path if inner.peeled}
-        for guard in (leaf.guard, *_guards(*leaf.values)):
-            for condition in guard.conditions:
-                test = context.remaining(Guard((condition,)).everywhere(inner))
-                if test.always or test.never or Holds(test).children or condition.variables & later:
-                    continue
-                if guard is leaf.guard and condition.variables & expanded:
-                    tails[test] = tails.get(test) or _shorter_tails(condition, path)
-                elif guard is not leaf.guard and (loop.var in test.variables or loop.var.extent == 1):
-                    borders &= test
-    return [*(test for tail in list(tails)[:MAX_TAILS] for test in (tail, *tails[tail])), borders]
-
-
-def _shorter_tails(condition: Index, path: Path) -> list[Guard]:
-    """Tests that tell each length of a run-time tail, where a few unrolled rows would be tested at every step."""
-    cut = [inner for inner in path if inner.var in condition.variables]
-    if isinstance(condition.offset, int) or len(cut) != 1 or not any(x.binding is Binding.SERIAL for x in path):
-        return []
-    var = cut[0].var
-    if cut[0].binding is not Binding.UNROLLED or greatest(var.extent) > MAX_TAIL_LENGTHS or condition.stride(var) != -1:
-        return []
-    return [Guard.of([condition.substituted({var: Index.of(row)})]) for row in range(greatest(var.extent) - 2, 0, -1)]
