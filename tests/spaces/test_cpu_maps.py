@@ -7,7 +7,7 @@ import kernsmith as ks
 
 
 def guarded(inputs, output):
-    return ks.Executable(ks.compile(ks.function(inputs, [output])).plan, guarded=True)
+    return ks.Executable(ks.compile(ks.function(inputs, [output]), ks.Target("cpu", threads=2)).plan, guarded=True)
 
 
 @pytest.mark.parametrize(("width", "times"), [(1, 2), (3, 2), (23, 2), (16, 2), (7, 4), (5, 3)])
@@ -28,3 +28,18 @@ def test_the_last_of_a_scatters_duplicates_wins_along_any_axis(axis):
     for step in range(shape[axis]):
         np.put_along_axis(base, places.take([step], axis), updates.take([step], axis), axis)
     np.testing.assert_array_equal(got, base)
+
+
+@pytest.mark.parametrize(
+    ("rows", "lengths"), [(3, (1, 30)), (3, (16, 32, 16)), (99, (37, 2, 3, 150)), (2, (20011, 9000))]
+)
+def test_the_pieces_of_a_concatenation_meet_anywhere_in_a_vector(rows, lengths):
+    parts = [np.random.default_rng(n).standard_normal((rows, n), "float32") for n in lengths]
+    inputs = [ks.placeholder(part.shape) for part in parts]
+    np.testing.assert_array_equal(guarded(inputs, ks.ops.concat(inputs, 1))(*parts), np.concatenate(parts, 1))
+
+
+@pytest.mark.parametrize("shape", [(67, 1100), (1100, 67), (531, 139), (5, 9)])
+def test_a_transposition_has_tails_in_blocks_of_either_shape(shape):
+    array, x = np.random.default_rng(0).standard_normal(shape, "float32"), ks.placeholder(shape)
+    np.testing.assert_array_equal(guarded([x], ks.ops.transpose(x))(array), array.T)

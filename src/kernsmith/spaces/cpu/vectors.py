@@ -182,10 +182,13 @@ def _transposed(schedule: Schedule, nest: Nest, lanes: int, threads: int) -> boo
     if len(accesses) > 2 or len({access.tensor for access in nest.leaf.reads}) < len(nest.leaf.reads):
         return False
     outer = [var.name for var in nest.spatial if var not in (lane, cross)]
-    # Blocks as large as a cache line each way are read and written once.
-    line = schedule.choose("block", [2, 4, 1, 8]) if threads else 2
-    down, *rows = schedule.split(cross.name, min(line, math.ceil(size([cross]) / lanes)), lanes)
-    across, *columns = schedule.split(lane.name, min(line, math.ceil(size([lane]) / lanes)), lanes)
+    # Prefetchers follow only a few long runs. Where the result's rows are short, a tall block of them is one run.
+    blocks = [(1024, 16), (512, 128)] if size([cross]) >= size([lane]) else [(512, 128), (1024, 16)]
+    tall, wide = schedule.choose("block", [*blocks, (128, 64), (16, 128), (16, 16)]) if threads else blocks[0]
+    down, *rows = schedule.split(
+        cross.name, balanced(math.ceil(size([cross]) / lanes), tall // lanes, threads or 1), lanes
+    )
+    across, *columns = schedule.split(lane.name, balanced(math.ceil(size([lane]) / lanes), wide // lanes), lanes)
     schedule.reorder(*outer, down, across, rows[0], columns[0], rows[1], columns[1])
     bind_tile(schedule, rows[1:], columns[1])
     for access in accesses:
