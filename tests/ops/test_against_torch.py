@@ -147,3 +147,11 @@ def test_agrees(name, dtype, size, lengths, tolerance):
         for got, wanted in zip(listed(executable(*arrays)), expected, strict=True):
             wanted = wanted.numpy().astype(dtype if wanted.is_floating_point() else np.int64)
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-14)])
+def test_mish_keeps_its_relative_accuracy_in_both_tails(dtype, tolerance):
+    array = np.concatenate([np.linspace(-80, 100, 3001), [1e-20, 1e30, np.inf, np.nan]]).astype(dtype)
+    x = ks.placeholder(array.shape, dtype)
+    expected = F.mish(torch.from_numpy(array).double())
+    np.testing.assert_allclose(ks.compile(ks.function([x], [ops.mish(x)]))(array), expected, rtol=tolerance)
