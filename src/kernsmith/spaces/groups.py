@@ -53,8 +53,9 @@ def inline_maps(schedule: Schedule) -> None:
         nodes = list(walk(*leaf.values))
         free = all(node.op in FREE for node in nodes if isinstance(node, Apply))
         constant = bool(leaf.reads) and all(access.tensor in program.constant for access in leaf.reads)
+        # In a recurrence, the map runs again in each iteration of the loops that it shares with its users.
         uses = sum(
-            size(loop.var for loop in program.places[user.name][1])
+            size(loop.var for loop in program.places[user.name][1] if loop not in program.places[name][1])
             for user in users
             for access in user.reads
             if access.tensor in leaf.targets
