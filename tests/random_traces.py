@@ -75,6 +75,11 @@ def random_space(seed, steps=12, bindings=("parallel", "vector", "unrolled")):
             for stage in reversed(schedule.stages[:-1]):
                 keep_if_legal(schedule, lambda s, stage=stage: s.compute_at(stage, at, pick(["shared", "register"])))
 
+    def place_consumers(schedule):
+        first, *others = schedule.stages
+        for stage in others if (loops := schedule.loops(first)) else ():
+            keep_if_legal(schedule, lambda s, stage=stage: s.consume_at(stage, pick(loops)))
+
     def use_algebra(schedule):
         for stage in schedule.stages:
             if pick([False, True]):
@@ -83,7 +88,7 @@ def random_space(seed, steps=12, bindings=("parallel", "vector", "unrolled")):
 
     def space(schedule):
         if schedule.stages:
-            for phase in shuffled([use_algebra, place_producers]):
+            for phase in shuffled([use_algebra, place_producers, place_consumers])[:2]:
                 keep_if_legal(schedule, phase)
             wanted = len(schedule.trace.steps) + steps
             for _ in range(8 * steps):

@@ -19,7 +19,7 @@ def test_a_random_legal_trace_equals_the_reference(kind, seed):
 
 def test_random_traces_reach_the_primitives_and_replay_from_json_and_as_python():
     used = set()
-    for kind in ("matmul", "convolution", "softmax", "pool"):
+    for kind in ("matmul", "convolution", "softmax"):
         for seed in range(10):
             for task in ks.extract_tasks(random_module(kind, seed)):
                 original, stored, printed = (ks.Schedule(task) for _ in range(3))

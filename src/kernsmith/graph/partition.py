@@ -15,6 +15,7 @@ from kernsmith.graph.canonical import canonical, task_key, task_sizes, with_fact
 from kernsmith.graph.channel_groups import with_groups_in_rows, with_groups_unfolded
 from kernsmith.graph.checks import with_checks, without_settled_checks
 from kernsmith.graph.fusion import groups
+from kernsmith.graph.growth import frugal_tasks
 from kernsmith.graph.inlining import with_maps_inlined
 from kernsmith.graph.integers import with_integer_products
 from kernsmith.graph.layouts import with_layouts
@@ -136,7 +137,15 @@ def _partition(
         parts = [Call(each.narrowed(call.task), arguments, stored, only=each) for each in ranges]
         calls += parts or [Call(call.task, arguments, stored)]
     refuse_oversized((*inputs, *(tensor for call in calls for tensor in call.results)), target)
-    return Partition(inputs, outputs, graph.constants, sharing_tasks(calls), tuple(checks))
+    return Partition(inputs, outputs, graph.constants, _within_memory(sharing_tasks(calls), graph), tuple(checks))
+
+
+def _within_memory(calls: Sequence[Call], graph: Graph) -> tuple[Call, ...]:
+    weights = {tensor for call in calls for tensor in call.arguments if tensor in graph.constants}
+    tasks = list(dict.fromkeys(call.task for call in calls))
+    chosen = frugal_tasks(tasks, sum(graph.constants[tensor].nbytes for tensor in weights))
+    frugal = {task: replace(task, frugal=True) for task in chosen}
+    return tuple(replace(call, task=frugal.get(call.task, call.task)) for call in calls)
 
 
 def _interface(graph: Graph) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -30,6 +30,7 @@ class Task:
 
     `constant` holds the inputs whose values are known when compiling. `weight` counts the task's uses in its model.
     A task that is `in_place` is a lone scatter whose output is its base's memory, so that nothing is copied.
+    A `frugal` one is in a model that has no room for its weights to more than double when they are packed.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Task:
     constant: frozenset[Tensor] = frozenset()
     weight: int = 1
     in_place: bool = False
+    frugal: bool = False
 
     @cached_property
     def flops(self) -> int:

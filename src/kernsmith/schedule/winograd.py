@@ -19,13 +19,14 @@ from kernsmith.ir.expr import (
     factors,
     holds,
     made_safe,
+    reads,
     select,
     substituted,
     walk,
 )
 from kernsmith.ir.guard import Guard
 from kernsmith.ir.index import Index, Var, flattened, unflattened
-from kernsmith.ir.size import Extent, ceil_div, greatest, product
+from kernsmith.ir.size import Extent, ceil_div, greatest, product, typical
 from kernsmith.ir.stage import Stage
 
 _PAIRS: dict[int, tuple[Fraction | int, ...]] = {
@@ -36,7 +37,6 @@ _PAIRS: dict[int, tuple[Fraction | int, ...]] = {
 # Interpolation points by the inputs in a tile. Pairs of opposite sign share their sums, and points near 1 round least.
 POINTS = {size: [Fraction(0), *(Fraction(s * p) for p in pairs for s in (1, -1))] for size, pairs in _PAIRS.items()}
 POINTS[5] = [*POINTS[4], Fraction(1, 2)]
-TILES = (2, 4)
 _MOST_POINTS = 36  # Rounding errors grow with the points in a tile.
 
 Matrix = list[list[Fraction]]
@@ -71,11 +71,27 @@ class Window:
         """The products that give one tile of outputs, for each channel and feature."""
         return int((tile + self.taps - 1) ** len(self.slides))
 
-    def allows(self, tile: int) -> bool:
-        return tile + self.taps - 1 in POINTS and self.points(tile) <= _MOST_POINTS
+    @property
+    def tiles(self) -> list[int]:
+        """The sizes of tile that it can be rewritten with."""
+        return [tile for tile in (2, 4) if tile + self.taps - 1 in POINTS and self.points(tile) <= _MOST_POINTS]
 
     def grid(self, tile: int) -> list[Extent]:
         return [*(axis.extent for axis in self.batch), *(n for slide in self.slides for n in slide.tiles(tile))]
+
+    def tile_count(self, tile: int) -> int:
+        """At typical sizes."""
+        return max(typical(product(self.grid(tile))), 1)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(greatest(access.tensor.size) * access.dtype.bytes for access in reads(self.kernel))
+
+    def transformed_bytes(self, tile: int) -> int:
+        return self.points(tile) * greatest(product(axis.extent for axis in self.channels + self.features)) * 4
+
+    def at_most_doubles(self, tile: int) -> bool:
+        return self.transformed_bytes(tile) <= 2 * self.stored_bytes
 
 
 def window_of(stage: Stage) -> Window | None:
@@ -179,7 +195,7 @@ def winograd(stage: Stage, tile: int) -> list[Stage] | None:
     They are the kernel's table and transform, one transform of the input for each slide, the product, one transform
     of the output for each slide, and the stage's own tensor.
     """
-    if (window := window_of(stage)) is None or not window.allows(tile):
+    if (window := window_of(stage)) is None or tile not in window.tiles:
         return None
     (result,), slides, taps, grid = stage.outputs, window.slides, window.taps, window.grid(tile)
     input_matrix, kernel_matrix, output_matrix = _matrices(tile, taps)

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from kernsmith.ir.expr import reads
-from kernsmith.ir.size import product, typical
 from kernsmith.schedule import Schedule
-from kernsmith.schedule.winograd import TILES, Window, window_of
+from kernsmith.schedule.winograd import Window, window_of
 from kernsmith.spaces.nest import Nest, is_constant, size, unit_loop
-
-MOST_GROWN_BYTES = 64 << 20
-MANY_TILES = 64
 
 
 def constant_window(schedule: Schedule, nest: Nest, fewest: int) -> Window | None:
@@ -20,18 +16,9 @@ def constant_window(schedule: Schedule, nest: Nest, fewest: int) -> Window | Non
     return window if min(size(window.channels[-1:]), size(window.features)) >= fewest else None
 
 
-def tile_count(window: Window, tile: int) -> int:
-    return max(typical(product(window.grid(tile))), 1)
-
-
-def affordable_tiles(window: Window) -> list[int]:
-    """Weights may more than double only if they are small, or serve many tiles."""
-
-    def affordable(tile: int) -> bool:
-        small = window.points(tile) * size(window.channels) * size(window.features) * 4 <= MOST_GROWN_BYTES
-        return window.points(tile) <= 2 * window.points(1) or small or tile_count(window, tile) >= MANY_TILES
-
-    return [tile for tile in TILES if window.allows(tile) and affordable(tile)]
+def keeps_transformed(schedule: Schedule, window: Window, tile: int) -> bool:
+    """Whether the model has room for the transformed weights."""
+    return not schedule.task.frugal or window.at_most_doubles(tile)
 
 
 def rewritten_window(schedule: Schedule, stage: str, window: Window, tile: int) -> tuple[list[str], str, list[str]]:

@@ -185,8 +185,7 @@ def _blocking(
         traffic[side] += length * (length > room and all(packs_free(schedule, access) for access in accesses))
     if left > room and not all(packs_free(schedule, access) for access in sides.right):
         traffic["rows"] += 2 * right  # It must be packed whole first, in a pass of its own.
-    counts = {"rows": loops.row_tiles, "columns": loops.column_tiles}
-    tiles = {side: size([schedule.counter(loop)]) for side, loop in counts.items()}
+    tiles = {"rows": size([schedule.counter(loops.row_tiles)]), "columns": size([schedule.counter(loops.column_tiles)])}
     bytes_a_tile = {side: max(length // tiles[side], 1) for side, length in (("rows", left), ("columns", right))}
     # A reduction too deep for a block of several tiles is taken in passes, each of which revisits the sums.
     fewest_passes = {side: math.ceil(bytes_a_tile[side] * min(tiles[side], 8) / room) for side in tiles}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from kernsmith.ir.expr import reads
 from kernsmith.schedule import Schedule
+from kernsmith.schedule.tree import writers
 from kernsmith.schedule.winograd import window_of
 from kernsmith.spaces.cpu.dots import dots_for
 from kernsmith.spaces.cpu.products import inner_contraction
@@ -14,11 +15,12 @@ from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_f
 from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride
-from kernsmith.spaces.windows import affordable_tiles, constant_window, rewritten_window, tile_count, transform_loops
+from kernsmith.spaces.windows import constant_window, keeps_transformed, rewritten_window, transform_loops
 from kernsmith.targets.hardware import Cpu
 
 BYTES_PER_CYCLE = 6  # What one core draws from memory.
 TRANSFORM_CYCLES = 3  # For each vector of a transformed tile, in or out.
+WEIGHT_CYCLES = 5  # To transform and pack one weight at each call.
 
 
 def algorithms(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[int]:
@@ -32,15 +34,17 @@ def algorithms(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[int]:
     stored_bytes = min(access.dtype.bytes for access in reads(window.kernel))
 
     def cycles(tile: int) -> float:
-        tiles, products = tile_count(window, tile or 1), window.points(tile or 1)
+        tiles, products = window.tile_count(tile or 1), window.points(tile or 1)
         multiplying = products * channels * tiles_by_speed(cpu, lanes, tiles, features)[0].cycles(tiles, features)
         multiplying /= 1 if tile else direct_speed
         # The transformed weights are larger, and with few tiles it is they that take the time.
         loading = products * channels * features * (4 if tile else stored_bytes) / BYTES_PER_CYCLE
         transforming = products * tiles * (channels + features) / lanes * TRANSFORM_CYCLES if tile else 0
+        if tile and not keeps_transformed(schedule, window, tile):
+            transforming += products * channels * features * WEIGHT_CYCLES
         return math.hypot(multiplying, loading) + transforming
 
-    ranked = sorted([0, *affordable_tiles(window)], key=cycles)
+    ranked = sorted([0, *window.tiles], key=cycles)
     return [tile for tile in ranked if cycles(tile) < 2 * cycles(ranked[0])]
 
 
@@ -59,7 +63,7 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
 
     rank = len(window.slides)
     (*input_rows, inputs), products, (*output_rows, outputs) = rewritten_window(schedule, stage, window, tile_size)
-    tiles, channels, features = tile_count(window, tile_size), size(window.channels), size(window.features)
+    tiles, channels, features = window.tile_count(tile_size), size(window.channels), size(window.features)
     tile = choose_tile(schedule, tiles_by_speed(cpu, lanes, tiles, features))
     row_tiles, column_tiles = math.ceil(tiles / tile.rows), math.ceil(features / tile.columns)
 
@@ -98,6 +102,7 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
 
     nest = Nest.of(schedule, products, column_blocks)
     sides = max(nest.sides(), key=lambda sides: is_constant(schedule, sides.right[0].tensor))
+    (weights,) = (leaf.name for leaf in writers(schedule.program, sides.right[0].tensor))
     inner_contraction(schedule, cpu, nest, sides, tile, column_blocks)
     if planar_output and schedule.choose("separate_output", [True, False]):
         late = [stage, *epilogue]
@@ -106,6 +111,10 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
             late = list(epilogue)
     else:
         late = take_epilogue(schedule, [stage, *epilogue], vectors)
+    if not keeps_transformed(schedule, window, tile_size):
+        # Once it has a schedule, a stage runs at each call, and its tensor takes turns in the arena.
+        schedule.set_layout(weights, sorted(range(rank + 3), key=lambda axis: axis == rank))
+        late.append(weights)
     for name in late:
         vectorise(schedule, cpu, name)
 

@@ -12,7 +12,7 @@ from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.tiles import bind_all
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, size, stride
-from kernsmith.spaces.windows import affordable_tiles, constant_window, rewritten_window, tile_count, transform_loops
+from kernsmith.spaces.windows import constant_window, keeps_transformed, rewritten_window, transform_loops
 from kernsmith.targets.hardware import Gpu
 
 FEWEST_CHANNELS = 16
@@ -30,13 +30,14 @@ def algorithms(schedule: Schedule, gpu: Gpu, nest: Nest) -> list[int]:
     channels, features = size(window.channels), size(window.features)
 
     def cycles(tile: int) -> float:
-        tiles, points = tile_count(window, tile), window.points(tile)
+        tiles, points = window.tile_count(tile), window.points(tile)
         moved = 8 * points * (channels * features + tiles * (channels + features))
         multiplying = 1.3 * direct * points * tiles * channels * features / nest.points
         return max(multiplying, moved / MEMORY_BYTES_A_CYCLE / gpu.processors) + 4 * SECOND_KERNEL
 
+    kept = [tile for tile in window.tiles if keeps_transformed(schedule, window, tile)]
     # Its four kernels have lost to one split-precision product wherever they were timed, so it is left to tuning.
-    return [0, *(tile for tile in sorted(affordable_tiles(window), key=cycles) if cycles(tile) < 1.5 * direct)]
+    return [0, *(tile for tile in sorted(kept, key=cycles) if cycles(tile) < 1.5 * direct)]
 
 
 def winograd(schedule: Schedule, gpu: Gpu, stage: str, tile: int, epilogue: Sequence[str]) -> None:
