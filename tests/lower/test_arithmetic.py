@@ -55,6 +55,20 @@ def test_the_float_remainder_is_exact_however_large_the_quotient():
     b = np.random.default_rng(0).uniform(-2, 2, 1000).astype("float32")
     a = (b * 2.0 ** np.linspace(-2, 34, 1000) * 1.2345).astype("float32")
     np.testing.assert_array_equal(mapped(ks.fmod, a, b), np.fmod(a, b))
+    # On either side of each small multiple, the rounded quotient misleads.
+    b = np.tile(np.abs(drawn[np.isfinite(drawn)]), 3)[:, None].repeat(64, 1)
+    with np.errstate(all="ignore"):
+        multiples = b * np.random.default_rng(1).integers(1, 2048, b.shape).astype("float32")
+        a = (multiples.view("int32") + np.arange(len(b), dtype="int32")[:, None] % 3 - 1).view("float32")
+        np.testing.assert_array_equal(mapped(ks.fmod, a.ravel(), b.ravel()), np.fmod(a, b).ravel())
+
+
+def test_mish_spelt_out_takes_no_logarithm():
+    x = ks.placeholder((99,))
+    module = ks.function([x], [ks.ops.multiply(x, ks.ops.tanh(ks.ops.softplus(x)))])
+    (kernel,) = ks.compile(module, "arm/mali").kernels
+    assert "exp" in kernel.source
+    assert "log" not in kernel.source
 
 
 def test_a_power_is_right_to_the_last_place_and_exact_where_it_can_be():

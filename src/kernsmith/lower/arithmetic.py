@@ -32,6 +32,10 @@ class Arithmetic(Rewriter):
             return self._lowered(_bits(self.stored(node.args[0], node.args[0].dtype), node.dtype))
         if isinstance(node, Dot):
             return replace(node, total=self(node.total))
+        if isinstance(node, Apply) and node.op is Op.TANH and (x := _under_softplus(node.args[0])) is not None:
+            # tanh(log(1 + e)) is a quotient of polynomials in e. From exp(20) on it is 1 in every type.
+            power = Term(self._function(Term(self(x)).apply(Op.MIN, 20).apply(Op.EXP).expr))
+            return (power * (power + 2) / (power * (power + 2) + 2)).expr
         return super().__call__(node)
 
     def stored(self, value: Expr, dtype: DType) -> Expr:
@@ -68,6 +72,15 @@ class Arithmetic(Rewriter):
         if isinstance(node, Apply) and node.dtype is DType.FLOAT32 and node.op in self._polynomials:
             return self._polynomials[node.op](*map(Term, node.args)).expr
         return node
+
+
+def _under_softplus(value: Expr) -> Expr | None:
+    """The x of `maximum(x, 0) + log1p(exp(-abs(x)))`. Models spell out mish, whose three functions cost thrice one."""
+    match value:
+        case Apply(Op.ADD, (Apply(Op.MAX, (x, Const(0))), rest) | (rest, Apply(Op.MAX, (x, Const(0))))):
+            if rest == apply(Op.LOG1P, apply(Op.EXP, apply(Op.NEG, apply(Op.ABS, x)))):
+                return x
+    return None
 
 
 def _bits(value: Expr, dtype: DType) -> Expr:

@@ -51,19 +51,38 @@ def _exp(x: Term) -> Term:
     return r.polynomial([2 * c for c in EXP]) * power.bits_as(DType.FLOAT32)
 
 
+def _exponent(x: Term) -> Term:
+    """The n for which a normal x / 2^n lies between sqrt(1/2) and sqrt(2), in the place of a float's exponent."""
+    return (x.bits_as(DType.INT32) - 0x3F3504F3).apply(Op.AND, -(1 << MANTISSA_BITS))
+
+
+def _over_power(x: Term, exponent: Term) -> Term:
+    return (x.bits_as(DType.INT32) - exponent).bits_as(DType.FLOAT32)
+
+
 def _near_one(x: Term) -> tuple[Term, Term]:
     """f and n such that x = (1 + f) * 2^n, with 1 + f between sqrt(1/2) and sqrt(2)."""
     subnormal = x < 2.0**-126
-    bits = where(subnormal, x * 2.0**24, x).bits_as(DType.INT32)
-    exponent = (bits - 0x3F3504F3).apply(Op.SHR, MANTISSA_BITS)
-    f = (bits - exponent.apply(Op.SHL, MANTISSA_BITS)).bits_as(DType.FLOAT32) - 1
-    return f, exponent.cast(DType.FLOAT32) - where(subnormal, 24, 0)
+    exponent = _exponent(normal := where(subnormal, x * 2.0**24, x))
+    n = exponent.cast(DType.FLOAT32).fma(2.0**-MANTISSA_BITS, where(subnormal, -24, 0))
+    return _over_power(normal, exponent) - 1, n
+
+
+def _logarithm(x: Term, f: Term, n: Term, unit: float = 1) -> Term:
+    """log x, given that a usual x is (1 + f) * 2^(n * unit)."""
+    result = where(x < math.inf, n.fma(unit * math.log(2), (f * f).fma(f.polynomial(LOG), f)), x)
+    return where(x <= 0, where(x.apply(Op.EQ, 0), -math.inf, math.nan), result)
 
 
 def _log(x: Term) -> Term:
-    f, n = _near_one(x)
-    result = where(x < math.inf, n.fma(math.log(2), (f * f).fma(f.polynomial(LOG), f)), x)
-    return where(x <= 0, where(x.apply(Op.EQ, 0), -math.inf, math.nan), result)
+    return _logarithm(x, *_near_one(x))
+
+
+def _log1p(x: Term) -> Term:
+    # The rounded sum gives only n. Then f = x / 2^n + (1 / 2^n - 1), whose parts are exact. 4 / 2^n is always normal.
+    exponent = _exponent(x + 1)
+    f = _over_power(x, exponent) + _over_power(Term(x.like(4)), exponent).fma(0.25, -1)
+    return _logarithm(x + 1, f, exponent.cast(DType.FLOAT32), 2.0**-MANTISSA_BITS)
 
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float) -> Callable[[Term], Term]:
@@ -78,13 +97,6 @@ def _saturating(above: Sequence[float], below: Sequence[float], limit: float) ->
 
 def _expm1(x: Term) -> Term:
     return where(abs(x) < 0.7, (x * x).fma(x.polynomial(EXPM1), x), _exp(x) - 1)
-
-
-def _log1p(x: Term) -> Term:
-    rounded = x + 1
-    # What the sum lost, to first order. It is no number where the logarithm is infinite.
-    lost = (x - (rounded - 1)) / rounded
-    return _log(rounded) + where(abs(lost) < 1, lost, 0)
 
 
 def _turns(x: Term) -> Term:
@@ -175,17 +187,25 @@ def _atanh(x: Term) -> Term:
 
 
 def _fmod(x: Term, divisor: Term) -> Term:
-    """Exact, by long division in float64. Most quotients need only its last step."""
-    unit = abs(divisor).cast(DType.FLOAT64)
+    """Exact. Most quotients are small enough for float32; the others take a long division in float64."""
+    size, unit = abs(x), abs(divisor)
 
-    def remainder(quotient_bits: int) -> Term:
-        rest, inverse = abs(x).cast(DType.FLOAT64), 1 / unit
-        for power in reversed(range(0, quotient_bits, QUOTIENT_BITS)):
-            rest = (rest * (inverse * -(2.0**-power))).apply(Op.ROUND).fma(unit * 2.0**power, rest)
+    def signed(rest: Term, unit: Term) -> Term:
         rest = where(rest < 0, rest + unit, rest).cast(DType.FLOAT32)
-        return where(abs(x) < abs(divisor), x, rest.negated_as(x))
+        return where(size < abs(divisor), x, rest.negated_as(x))
 
-    return where(abs(x) < abs(divisor) * 2.0**QUOTIENT_BITS, remainder(QUOTIENT_BITS), remainder(128 + 149))
+    def divided(quotient_bits: int) -> Term:
+        rest, wide = size.cast(DType.FLOAT64), unit.cast(DType.FLOAT64)
+        for power in reversed(range(0, quotient_bits, QUOTIENT_BITS)):
+            rest = (rest * (1 / wide * -(2.0**-power))).apply(Op.ROUND).fma(wide * 2.0**power, rest)
+        return signed(rest, wide)
+
+    # The whole quotient is right or one too many, and its products with the divisor's two halves are exact.
+    quotient, upper = size / unit, unit.bits_as(DType.INT32).apply(Op.AND, -(1 << 12)).bits_as(DType.FLOAT32)
+    times = quotient.apply(Op.TRUNC).apply(Op.NEG)
+    short = signed(times.fma(unit - upper, times.fma(upper, size)), unit)
+    long = where(quotient < 2.0**QUOTIENT_BITS, divided(QUOTIENT_BITS), divided(128 + 149))
+    return where(quotient < 2.0**11, short, long)
 
 
 def _pow(x: Term, y: Term) -> Term:

@@ -20,13 +20,6 @@ def _softplus(x: Value) -> Value:
     return lang.maximum(x, 0) + lang.log1p(lang.exp(-abs(x)))
 
 
-def _mish(x: Value) -> Value:
-    # tanh(log(1 + e)) is a quotient of polynomials in e. From 20 on it is 1 in every type.
-    power = lang.exp(lang.minimum(x, 20))
-    grown = power * (power + 2)
-    return x * (grown / (grown + 2))
-
-
 def _hard_sigmoid(x: Value, slope: float = 1 / 6, offset: float = 0.5) -> Value:
     return lang.clip(x * slope + offset, 0, 1)
 
@@ -35,7 +28,7 @@ relu = unary("relu", lambda x: lang.maximum(x, 0))
 sigmoid = unary("sigmoid", _sigmoid)
 softplus = unary("softplus", _softplus)
 softsign = unary("softsign", lambda x: x / (1 + abs(x)))
-mish = unary("mish", _mish)
+mish = unary("mish", lambda x: x * lang.tanh(_softplus(x)))
 hard_swish = unary("hard_swish", lambda x: x * _hard_sigmoid(x))
 
 
