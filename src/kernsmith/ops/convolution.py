@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from kernsmith import lang
 from kernsmith.ir.errors import Error
-from kernsmith.ir.size import Extent, ceil_div, product
+from kernsmith.ir.size import Extent, ceil_div, greatest, product
 from kernsmith.lang import Tensor, Value
 from kernsmith.ops.arguments import Shape, per_axis, rank_of, widened
 from kernsmith.ops.products import contraction, finished, result_type, times
@@ -58,6 +59,26 @@ def conv(
     return finished(reshape(lang.compute(parts, grouped, f"{name}.sum"), shape, name=name), shift, result, name)
 
 
+class _Phases:
+    """One axis of a transposed convolution as dense ones, so that the zeros between its inputs are never multiplied.
+
+    Input `i` and tap `k` meet at `i * stride + k * gap`, which is a multiple of the `grain`. Taps a `period` apart
+    meet the same outputs, one in each cell of `stride`, and so form a phase: a convolution dilated by the `spacing`.
+    """
+
+    def __init__(self, stride: int, gap: int, taps: Extent, cut: Extent) -> None:
+        self.stride, self.taps, self.cut, self.grain = stride, taps, cut, math.gcd(stride, gap)
+        self.period, self.spacing = stride // self.grain, gap // self.grain
+        self.count = min(self.period, greatest(taps))
+        self.first_cell = ceil_div(cut - (self.count - 1) * gap, stride)
+
+    def locate(self, output: Value) -> tuple[Value, Value]:
+        """The phase and the cell of an output."""
+        place = (output + self.cut) // self.grain
+        phase = place * pow(self.spacing, -1, self.period) % self.period
+        return phase, place // self.period - phase * self.spacing // self.period - self.first_cell
+
+
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -77,33 +98,31 @@ def conv_transpose(
         raise Error(f"{name} has {channels} channels, but its weights {weight.shape} read {weight.shape[0]}")
     rank, depth, width = len(space), channels // groups, weight.shape[1]
     strides, extras = per_axis(stride, rank, "stride"), per_axis(output_padding, rank, "output_padding", 0)
-    spread = _dilated(weight, per_axis(dilation, rank, "dilation"), name)
+    gaps = per_axis(dilation, rank, "dilation")
     uncut = [
-        (n - 1) * s + span + extra for n, s, span, extra in zip(space, strides, spread.shape[2:], extras, strict=True)
+        (n - 1) * s + (taps - 1) * gap + 1 + extra
+        for n, s, taps, gap, extra in zip(space, strides, weight.shape[2:], gaps, extras, strict=True)
     ]
     pads = explicit_padding(padding, [size - n * s for size, n, s in zip(uncut, space, strides, strict=True)])
     sizes = [size - before - after for size, (before, after) in zip(uncut, pads, strict=True)]
-
-    # The outputs at `cell * stride + phase` form one dense convolution for each phase, with no products by zero.
-    skipped = [before // s for (before, _), s in zip(pads, strides, strict=True)]
-    offsets = [before % s for (before, _), s in zip(pads, strides, strict=True)]
-    cells = [ceil_div(size + offset, s) for size, offset, s in zip(sizes, offsets, strides, strict=True)]
+    axes = [_Phases(*each) for each in zip(strides, gaps, weight.shape[2:], (cut for cut, _ in pads), strict=True)]
     result = result_type(x, weight)
 
     def total(item: Value, group: Value, output: Value, *at: Value) -> Value:
-        c = lang.reduce_axis(depth, "c")
-        taps = [lang.reduce_axis(ceil_div(span, s), "r") for span, s in zip(spread.shape[2:], strides, strict=True)]
-        sources = [cell + first - tap for cell, first, tap in zip(at[rank:], skipped, taps, strict=True)]
-        within = [phase + tap * s for phase, tap, s in zip(at[:rank], taps, strides, strict=True)]
+        c, taps = lang.reduce_axis(depth, "c"), [lang.reduce_axis(ceil_div(a.taps, a.period), "r") for a in axes]
+        sources = [cell + a.first_cell - tap * a.spacing for a, cell, tap in zip(axes, at[rank:], taps, strict=True)]
+        within = [phase + tap * a.period for a, phase, tap in zip(axes, at[:rank], taps, strict=True)]
         pixel = x.get(join_channels(item, [group * depth + c], sources, channels_last))
-        return widened(lang.sum(times(pixel, spread.get((group * depth + c, output, *within)), result), [c, *taps]))
+        return widened(lang.sum(times(pixel, weight.get((group * depth + c, output, *within)), result), [c, *taps]))
 
-    phases = lang.compute((batch, groups, width, *strides, *cells), total, f"{name}.sum")
+    cells = [ceil_div(size + a.cut, a.stride) - a.first_cell for a, size in zip(axes, sizes, strict=True)]
+    phases = lang.compute((batch, groups, width, *(a.count for a in axes), *cells), total, f"{name}.sum")
 
     def interleaved(*at: Value) -> Value:
         item, output, places = split_channels(at, channels_last)
-        moved = [(place + offset, s) for place, offset, s in zip(places, offsets, strides, strict=True)]
-        return phases[(item, output // width, output % width, *(p % s for p, s in moved), *(p // s for p, s in moved))]
+        phase, cell = zip(*map(_Phases.locate, axes, places), strict=True)
+        reached = _multiples([place + a.cut for a, place in zip(axes, places, strict=True)], [a.grain for a in axes])
+        return lang.where(reached, phases.get((item, output // width, output % width, *phase, *cell)), 0)
 
     sums = lang.compute(join_channels(batch, [groups * width], sizes, channels_last), interleaved, name)
     return finished(sums, _per_channel(bias, groups * width, rank, channels_last, name), result, name)
@@ -170,19 +189,6 @@ def fold(
 
 def _multiples(positions: Sequence[Value], steps: Sequence[int]) -> Value:
     return inside([position % step for position, step in zip(positions, steps, strict=True)], [1] * len(steps))
-
-
-def _dilated(weight: Tensor, dilations: Sequence[int], name: str) -> Tensor:
-    """The weights with zeros between their taps."""
-    if set(dilations) == {1}:
-        return weight
-
-    def spread(c: Value, output: Value, *at: Value) -> Value:
-        taps = [position // gap for position, gap in zip(at, dilations, strict=True)]
-        return lang.where(_multiples(at, dilations), weight[(c, output, *taps)], 0)
-
-    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
-    return lang.compute((*weight.shape[:2], *spans), spread, f"{name}.weight")
 
 
 def _checked(x: Tensor, weight: Tensor, groups: int, channels_last: bool, name: str) -> tuple[Extent, Extent, Shape]:
