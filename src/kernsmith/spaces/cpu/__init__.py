@@ -8,6 +8,7 @@ from kernsmith.spaces.cpu.dots import round_operands
 from kernsmith.spaces.cpu.products import ranked_sides
 from kernsmith.spaces.cpu.recurrences import recurrence
 from kernsmith.spaces.cpu.rows import rows
+from kernsmith.spaces.cpu.tiles import ways_to_tile
 from kernsmith.spaces.cpu.vectors import vectorise
 from kernsmith.spaces.cpu.winograd import algorithms, winograd
 from kernsmith.spaces.groups import Group, Recurrent, groups, lay_out_as_written
@@ -50,7 +51,7 @@ def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:
     if nest.sides() and (tile := schedule.choose("winograd", algorithms(schedule, cpu, nest))):
         return winograd(schedule, cpu, group.root, tile, group.epilogue)
     nest = split_by_digits(schedule, nest, tails=not nest.sides())
-    if not (sides := nest.sides()):
+    if not (sides := ways_to_tile(nest)):
         return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)
     ranked = [None if option is None else sides.index(option) for option in ranked_sides(schedule, cpu, nest)]
     if (side := schedule.choose("columns", ranked)) is None:

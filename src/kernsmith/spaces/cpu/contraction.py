@@ -16,10 +16,12 @@ from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.dots import dots_for, run_of, split_into_words
 from kernsmith.spaces.cpu.products import (
     FEW_ROWS,
+    SHORT_RUN,
     Tiled,
     accumulate_in_registers,
     arrange,
     contiguous,
+    is_planar,
     packs_free,
     prefetch_panels,
     tiled,
@@ -34,14 +36,14 @@ from kernsmith.spaces.cpu.tiles import (
     lanes_for,
     pack,
     tiles_by_speed,
+    ways_to_tile,
 )
 from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
-from kernsmith.spaces.nest import Nest, Sides, conversion_steps, size, stride
+from kernsmith.spaces.nest import Nest, Sides, conversion_steps, size
 from kernsmith.targets.dots import DOTS
 from kernsmith.targets.hardware import Cpu
 
-SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 ITEMS_A_THREAD = 8  # Enough that a thread which falls behind can be relieved.
 ALIASED_STRIDE = 256  # In elements.
 USES_A_COPY = 24  # Products for each element copied, and each step of a run.
@@ -59,14 +61,14 @@ class Blocking:
 def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: Sequence[str]) -> None:
     """Schedule a top-level contraction by its `side`th choice of columns."""
     nest = Nest.of(schedule, stage)
-    dots = [dot.name for dot in dots_for(schedule, cpu, nest, nest.sides()[side])]
+    dots = [dot.name for dot in dots_for(schedule, cpu, nest, ways_to_tile(nest)[side])]
     if dot := DOTS.get(schedule.choose("instruction", [*dots, "plain"])) if dots else None:
         terms = [split_into_words(schedule, cpu, stage, side, dot)]
     else:
         terms = []
         _copy_left(schedule, cpu, nest, side)
     nest = Nest.of(schedule, stage)
-    sides = nest.sides()[side]
+    sides = ways_to_tile(nest)[side]
     uneven = len(sides.rows) > 1 or any(not access.guard.always for access in sides.left)
     tallest = ADDRESS_REGISTERS if uneven else 14
     if any(least(var.extent) < SHORT_RUN < greatest(var.extent) for var in sides.rows):
@@ -153,14 +155,12 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
 
 def _copy_left(schedule: Schedule, cpu: Cpu, nest: Nest, side: int) -> None:
     """Copy the left operand where that repays: converted, with its padding, or with its channels last."""
-    sides = nest.sides()[side]
+    sides = ways_to_tile(nest)[side]
     (access, *others), converted = sides.left, conversion_steps(nest.leaf, sides.left) > 0
     if others or packs_free(schedule, access) or access.children:
         return
     run = run_of(sides)
-    short = size([run]) < SHORT_RUN
-    windowed = any(index.variables & {*sides.rows} and index.variables & {*sides.depth} for index in access.indices)
-    planar = windowed and not short and stride(access.tensor, access.indices, run) > 1
+    short, planar = size([run]) < SHORT_RUN, is_planar(sides)
     # Padding is tested once for each run, so a copy repays where runs are short and its elements are used often.
     padded = short and not access.guard.always and nest.points > USES_A_COPY * size([run]) * typical(access.tensor.size)
     wanted = converted or planar or padded

@@ -5,6 +5,7 @@ from __future__ import annotations
 from kernsmith.ir.expr import Apply, Op, Read, halves, unwidened
 from kernsmith.ir.index import Var, flattened
 from kernsmith.schedule import Schedule
+from kernsmith.spaces.cpu.tiles import ways_to_tile
 from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.nest import Nest, Sides, is_constant, size
 from kernsmith.targets.dots import DotProduct, dots_of, narrow_factors
@@ -59,10 +60,10 @@ def split_into_words(schedule: Schedule, cpu: Cpu, stage: str, side: int, dot: D
     """
 
     def operands() -> tuple[Read, Read]:
-        sides = Nest.of(schedule, stage).sides()[side]
+        sides = ways_to_tile(Nest.of(schedule, stage))[side]
         return sides.left[0], sides.right[0]
 
-    (left, right), run = operands(), run_of(Nest.of(schedule, stage).sides()[side])
+    (left, right), run = operands(), run_of(ways_to_tile(Nest.of(schedule, stage))[side])
     if left.fill != 0 and run.extent % dot.terms:
         vectorise(schedule, cpu, schedule.stage_in(stage, left.tensor.name, None))
     _, term = schedule.split(run.name, dot.terms)

@@ -10,13 +10,14 @@ from kernsmith.ir.expr import Memory, Read
 from kernsmith.ir.index import Var, flattened, unflattened
 from kernsmith.ir.size import product
 from kernsmith.schedule import Schedule
-from kernsmith.spaces.cpu.dots import dots_for
-from kernsmith.spaces.cpu.tiles import Tile, bind_tile, choose_tile, lanes_for, pack, tiles_by_speed
+from kernsmith.spaces.cpu.dots import dots_for, run_of
+from kernsmith.spaces.cpu.tiles import Tile, bind_tile, choose_tile, lanes_for, pack, tiles_by_speed, ways_to_tile
 from kernsmith.spaces.cpu.vectors import MAX_WINDOW, vectorise
 from kernsmith.spaces.groups import epilogue_of, take_epilogue
 from kernsmith.spaces.nest import Nest, Sides, conversion_steps, is_constant, names, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
 
+SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
 FEW_ROWS = 12  # An operand that only this many rows use is not worth packing.
 
 
@@ -60,18 +61,17 @@ def ranked_sides(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[Sides | None]
             cycles *= 1 + 0.3 * conversion_steps(nest.leaf, sides.left)
         for access in sides.right:
             if not packs_free(schedule, access):
-                turned = any(stride(access.tensor, access.indices, var) == 1 for var in sides.depth)
-                each = 0.15 if contiguous(access, sides.columns) else 0.6 if turned and len(sides.columns) == 1 else 2
-                cycles += columns * depth * each
-        return (cycles + 0.5 * rows * columns * (nest.output_stride(sides.columns[-1]) != 1)) * size(sides.batch)
+                cycles += columns * depth * _packing_cycles(access, sides)
+        cycles += is_planar(sides) * nest.footprint(sides.left[0]) / 4 / size(sides.batch)
+        return (cycles + rows * columns * _storing_cycles(nest, sides, lanes)) * size(sides.batch)
 
     # Without a tile every product needs a load, and a dot product ends in a fold across lanes.
     without = [
         nest.points
         / size([var])
         * math.ceil(size([var]) / lanes)
-        * (0.8 if size(nest.reduced) <= MAX_WINDOW or var in nest.reduced else 1.5)
-        + 10 * size(nest.spatial) * (var in nest.reduced)
+        * (0.8 if size(nest.reduced) <= MAX_WINDOW or var in nest.reduced else 1.3)
+        + 6 * size(nest.spatial) * (var in nest.reduced)
         for var in nest.spatial + nest.reduced
         if all(
             stride(access.tensor, access.indices, var) <= 2 or (var in nest.spatial and packs_free(schedule, access))
@@ -80,10 +80,35 @@ def ranked_sides(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[Sides | None]
     ]
     # Where positions come from data, each lane can gather its own.
     without += [1.5 * nest.points] * any(access.children for access in nest.leaf.reads)
-    costs: list[tuple[float, Sides | None]] = [(with_tile(sides), sides) for sides in nest.sides()]
+    costs: list[tuple[float, Sides | None]] = [(with_tile(sides), sides) for sides in ways_to_tile(nest)]
     costs.append((min(without, default=4.0 * nest.points), None))
     costs.sort(key=lambda option: option[0])
     return [sides for cost, sides in costs if cost <= 1.5 * costs[0][0]]
+
+
+def is_planar(sides: Sides) -> bool:
+    """Whether the left operand is an image under a window, with many channels that each have a plane of their own."""
+    left, run = sides.left[0], run_of(sides)
+    windowed = any(index.variables & {*sides.rows} and index.variables & {*sides.depth} for index in left.indices)
+    return windowed and size([run]) >= SHORT_RUN and stride(left.tensor, left.indices, run) > 1
+
+
+def _packing_cycles(access: Read, sides: Sides) -> float:
+    """For each element, from a plain copy to one in which each lane works out its own place and padding."""
+    masked = not access.guard.variables.isdisjoint(sides.columns)
+    if contiguous(access, sides.columns) and not masked:
+        return 0.15
+    if len(sides.columns) > 1:
+        return 3
+    near = any(stride(access.tensor, access.indices, var) in (1, 2) for var in sides.columns + sides.depth)
+    return (0.6 if near else 2) + 0.8 * masked
+
+
+def _storing_cycles(nest: Nest, sides: Sides, lanes: int) -> float:
+    """For each element, beyond a vector's store: at fixed distances, or where each lane works out its own place."""
+    if contiguous(Read(nest.leaf.targets[0], nest.leaf.indices), sides.columns):
+        return 0
+    return 0.5 if len(sides.columns) == 1 or lanes % size(sides.columns[1:]) == 0 else 2
 
 
 def tiled(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernsmith.ir.errors import ScheduleError
 from kernsmith.ir.program import Leaf
 from kernsmith.schedule import Schedule
+from kernsmith.spaces.nest import Nest, Sides
 from kernsmith.targets.hardware import Cpu
 
 # What current cores of both x86 makers do in a cycle, and the cycles until a product can be added to again.
@@ -39,8 +40,8 @@ def step_cycles(rows: int, vectors: int) -> float:
     products, loads = rows * vectors / PRODUCTS_PER_CYCLE, (rows + vectors) / LOADS_PER_CYCLE
     # Vectors stream from the second-level cache, which costs even where it does not bind; so does the loop.
     cycles = max(products, loads, LATENCY) + 0.15 * vectors + 0.02 * rows + 0.2
-    # Rows a power of two apart share one set of the first-level cache.
-    return cycles * (1 if rows < CACHE_WAYS else 1.06)
+    # Rows a power of two apart share one set of the first-level cache. With one vector, nothing hides their misses.
+    return cycles * (1 if rows < CACHE_WAYS else 1.06 if vectors > 1 else 1 + 0.03 * (rows + 1 - CACHE_WAYS))
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,13 @@ def tiles_by_speed(cpu: Cpu, lanes: int, rows: int, columns: int, tallest: int =
     ]
     fitting.sort(key=lambda tile: tile.cycles(rows, columns))
     return [tile for tile in fitting[:8] if tile.cycles(rows, columns) < 1.35 * fitting[0].cycles(rows, columns)]
+
+
+def ways_to_tile(nest: Nest) -> list[Sides]:
+    """A contraction's sides. Where the columns are an image's, each of its rows may also be a matrix of its own."""
+    whole = nest.sides()
+    images = (sides for sides in whole if len(sides.columns) > 1 and nest.output_stride(sides.columns[-1]) == 1)
+    return whole + [replace(s, batch=s.batch + s.columns[:-1], columns=s.columns[-1:]) for s in images]
 
 
 def choose_tile(schedule: Schedule, tiles: Sequence[Tile]) -> Tile:
