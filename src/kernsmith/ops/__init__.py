@@ -78,6 +78,7 @@ from kernsmith.ops.elementwise import (
     trunc_divide,
     where,
 )
+from kernsmith.ops.experts import grouped_matmul
 from kernsmith.ops.fourier import dft, stft
 from kernsmith.ops.indexing import (
     gather_nd,
@@ -202,6 +203,7 @@ __all__ = [
     "greater_equal",
     "grid_sample",
     "group_norm",
+    "grouped_matmul",
     "gru",
     "hard_sigmoid",
     "hard_swish",

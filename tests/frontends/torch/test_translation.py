@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from kernsmith import lang
 from kernsmith.frontends.torch import from_pt2, from_torch
 from kernsmith.ir.errors import Error
+from kernsmith.ir.stage import Recurrence
 
 
 class Function(nn.Module):
@@ -89,7 +90,8 @@ def movement(x):
         torch.cat([x, x.flip(1).long()], 1),
         torch.stack(x.chunk(2, -1)),
         x.repeat(2, 1, 1, 2),
-        x.roll(1, 2),
+        x.roll((1, -5), (2, 1)),
+        x.roll(50),
         x.unfold(1, 2, 2),
         x.gather(2, x.argsort(2)),
         x.scatter_add(1, torch.zeros(2, 2, 6, dtype=torch.long), x),
@@ -133,10 +135,71 @@ def layers(x):
     ]
 
 
-@pytest.mark.parametrize("function", [arithmetic, reductions, movement, layers])
+def rarer(x):
+    table, holes = x.reshape(8, 6), x.masked_fill(x > 1, torch.nan)
+    words, starts = torch.tensor([3, 0, 7, 7, 1, 2]), torch.tensor([0, 2, 2, 5, 6])
+    return [
+        *torch.var_mean(x, 1),
+        *holes.median(1),
+        x.median(),
+        torch.fmax(holes, holes.flip(2)),
+        torch.hypot(x.relu() * 1e30, x.flip(0).relu() * 1e30) / 1e30,
+        torch.histc(x.round(), 3, -1, 1),
+        torch.addmv(x[0, :, 0], x[0], x[1, 0]),
+        F.adaptive_max_pool2d(x, (3, 2)),
+        F.bilinear(x[0], x[1, :, :4], x.transpose(1, 2), x[:, 0, 0]),
+        *(F.embedding_bag(words, table, starts, mode=mode, padding_idx=2) for mode in ("mean", "max")),
+        F.embedding_bag(words, table, starts, mode="sum", per_sample_weights=table[0], include_last_offset=True),
+    ]
+
+
+TURNS = torch.polar(torch.ones(4, 3), torch.arange(12.0).reshape(4, 3))
+
+
+def complex_numbers(x):
+    z, spectrum = torch.view_as_complex(x.reshape(2, 4, 3, 2)), torch.fft.rfft2(x, norm="ortho")
+    kept = torch.zeros_like(spectrum)
+    kept[:, :3, :3] = torch.einsum("bij,ik->bkj", spectrum[..., :3], TURNS)
+    results = [
+        z * TURNS.conj() + x[..., :3] - 2j,
+        torch.cat([z / (z.flip(0) + 3), z * 1j / 2, x[..., :1]], -1),
+        torch.where(x[..., :3] > 0, z.exp(), torch.polar(z.abs(), 2 * z.angle())),
+        torch.fft.ifft(torch.fft.fft2(z), norm="forward").sum(0),
+        torch.stft(x.reshape(2, 24), 8, 3, window=torch.hann_window(8), return_complex=True),
+    ]
+    return [*map(torch.view_as_real, results), torch.fft.irfft2(kept, (4, 7)), (z @ TURNS.T).imag]
+
+
+@pytest.mark.parametrize("function", [arithmetic, reductions, movement, layers, rarer, complex_numbers])
 def test_operators(function):
     model, x = Function(function), tensor(2, 4, 6)
     check(from_torch(model, (x,)), model, x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        output, last = self.layer(x)
+        return output, *(last if isinstance(last, tuple) else [last])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "loops"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}, 4),
+        (nn.GRU, {}, 1),
+        (nn.RNN, {"nonlinearity": "relu", "bias": False}, 1),
+        (nn.LSTM, {"proj_size": 2}, 0),
+    ],
+)
+def test_recurrent_layers_stay_loops(kind, options, loops):
+    torch.manual_seed(0)
+    model, x = Recurrent(kind(6, 5, **options)), tensor(2, 3, 6)
+    check(module := from_torch(model, (x,)), model, x)
+    assert sum(isinstance(node, Recurrence) for node in module.nodes) == loops
 
 
 def test_a_program_that_is_already_decomposed():
@@ -199,6 +262,8 @@ def test_bfloat16_weights_keep_their_type():
         (Function(lambda x: x.add_(1)), "changes 'x' in place"),
         (Function(lambda x: x if x.sum() > 0 else -x), "cannot trace"),
         (nn.BatchNorm1d(3), r"call \.eval\(\)"),
+        (Function(torch.fft.fft), "torch.view_as_real"),
+        (Function(lambda x: torch.fft.fft(x).log().real), "log.default of complex numbers"),
         (nn.Dropout(), r"Call \.eval\(\)"),
         (torch.relu, "takes a torch.nn.Module"),
     ],

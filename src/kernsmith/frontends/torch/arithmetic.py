@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from kernsmith import ops
+from kernsmith import lang, ops
 from kernsmith.ir.dtype import DType
+from kernsmith.ir.errors import Error
 from kernsmith.ir.size import product
-from kernsmith.lang import Tensor
+from kernsmith.lang import Tensor, Value
 
 
 def _as(x: Any, dtype: DType) -> Any:
@@ -61,6 +63,43 @@ def _variance(x: Tensor, dim: Any = None, *, correction: float | None = None, ke
     return variance if keepdim else ops.squeeze(variance, axes)
 
 
+def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    return _variance(x, dim, correction=correction, keepdim=keepdim), ops.mean(x, _axes(dim, x), keepdim)
+
+
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    def length(first: Value, second: Value) -> Value:
+        long, short = lang.maximum(abs(first), abs(second)), lang.minimum(abs(first), abs(second))
+        ratio = lang.where(long == short, 1, short / long)
+        return long * lang.sqrt(1 + ratio * ratio)
+
+    return ops.elementwise(length, a, b, name="hypot")
+
+
+def _ignoring_nan(pick: Callable[[Value, Value], Value]) -> Callable[..., Tensor]:
+    return partial(ops.elementwise, lambda a, b: lang.where(a != a, b, lang.where(b != b, a, pick(a, b))))
+
+
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    """The lower of the two in the middle, or the first NaN."""
+    values, positions = _sorted(x, dim)
+    numbers = ops.sum(ops.equal(x, x), dim, True)
+    place = ops.where(ops.less(numbers, x.shape[dim]), numbers, ops.floor_divide(ops.subtract(numbers, 1), 2))
+    found = [ops.take_along_axis(each, place, dim) for each in (values, positions)]
+    return found if keepdim else [ops.squeeze(each, dim) for each in found]
+
+
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if min == max:
+        raise Error("a histogram needs its range: pass min and max")
+
+    def counts(value: Value, place: Value) -> Value:
+        own = lang.minimum(lang.floor((value - min) * bins / (max - min)), bins - 1)
+        return (own == place) & (value <= max)
+
+    return ops.sum(ops.elementwise(counts, ops.reshape(x, (1, x.size)), ops.unsqueeze(ops.arange(bins), 1)), 1)
+
+
 def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, out: Tensor) -> Tensor:
     if math.isinf(ord):
         return (ops.max if ord > 0 else ops.min)(ops.abs(x), _axes(dim, x), keepdim)
@@ -88,6 +127,9 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     **{f"a{name}": getattr(ops, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"logical_{name}": getattr(ops, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "atan2": ops.arctan2,
+    "hypot": hypot,
+    "fmax": _ignoring_nan(lang.maximum),
+    "fmin": _ignoring_nan(lang.minimum),
     "mul": ops.multiply,
     "neg": ops.negative,
     "pow": ops.power,
@@ -139,6 +181,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "max.dim": _with_positions(ops.max, ops.argmax),
     "min.dim": _with_positions(ops.min, ops.argmin),
     "var.correction": _variance,
+    "var_mean.correction": _variance_and_mean,
+    "median.dim": _median,
+    "median.default": lambda x: _median(ops.flatten(x), 0)[0],
+    "histc": _histogram,
+    "dist": lambda a, b, p=2, *, out: vector_norm(ops.subtract(a, b), p, out=out),
     "linalg_vector_norm": vector_norm,
     "cumsum": lambda x, dim, *, out: ops.cumsum(_as(x, out.dtype), dim),
     "cumprod": lambda x, dim, *, out: ops.cumprod(_as(x, out.dtype), dim),

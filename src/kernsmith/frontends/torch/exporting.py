@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from kernsmith.frontends.torch.operators import KEPT_WHOLE
+from kernsmith.frontends.torch.recurrent import staying_loops
 from kernsmith.ir.errors import Error
 from kernsmith.ir.size import Extent, Size, greatest, least
 
@@ -34,10 +35,12 @@ def exported(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynam
         with torch.no_grad(), warnings.catch_warnings():
             # Export warns about its own use of PyTorch's deprecated internals.
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
             if isinstance(model, torch.nn.Module):
                 model = torch.export.export(model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
             decompositions: Any = torch.export.default_decompositions()
-            for operator in [op for op in decompositions.keys() if op.overloadpacket.__name__ in KEPT_WHOLE]:
+            whole = [op for op in decompositions.keys() if op.overloadpacket.__name__ in KEPT_WHOLE]
+            for operator in {*whole, *staying_loops(model.graph)}:
                 decompositions.pop(operator)
             program: ExportedProgram = model.run_decompositions(decompositions)
             return program

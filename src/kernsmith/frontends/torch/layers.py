@@ -12,6 +12,7 @@ from kernsmith import lang, ops
 from kernsmith.frontends.torch.arithmetic import vector_norm
 from kernsmith.ir.errors import Error
 from kernsmith.lang import Tensor
+from kernsmith.ops.arguments import fixed, replaced
 from kernsmith.ops.elementwise import elementwise
 
 
@@ -20,6 +21,38 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
         return ops.matmul(a, b, bias)
     scaled = ops.multiply(ops.matmul(a, b), alpha)
     return ops.add(scaled, ops.multiply(bias, beta)) if beta else scaled
+
+
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    products = ops.einsum("...i,oij,...j->...o", a, weight, b)
+    return products if bias is None else ops.add(products, bias)
+
+
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    starts: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, None, None, None]:
+    """Modes 0, 1 and 2 are the sum, mean and maximum of a bag's rows. An empty bag gives zeros."""
+    count, bags = indices.shape[0], starts.shape[0] - include_last_offset
+    marks = ops.put_along_axis(ops.full((count + 1,), 0, "int64"), starts, 1, 0, "add")
+    owners = ops.subtract(ops.slice(ops.cumsum(marks, 0), 0, 0, count), 1)
+    # Padding goes to one more bag, which is dropped.
+    places = ops.unsqueeze(ops.where(ops.equal(indices, padding_idx), bags, owners), 1)
+    rows = ops.cast(ops.take(table, indices), table.dtype.arithmetic)
+    rows = rows if weights is None else ops.multiply(rows, ops.unsqueeze(weights, 1))
+    empty = ops.full((bags + 1, table.shape[1]), -np.inf if mode == 2 else 0, rows.dtype)
+    totals = ops.scatter_nd(empty, places, rows, "max" if mode == 2 else "add")
+    if mode:
+        sizes = ops.scatter_nd(ops.full((bags + 1, 1), 0, "int32"), places, 1, "add")
+        totals = ops.where(ops.equal(sizes, 0), 0, totals if mode == 2 else ops.divide(totals, sizes))
+    return ops.slice(totals, 0, 0, bags), None, None, None
 
 
 def _each(values: int | Sequence[int]) -> Any:
@@ -77,6 +110,20 @@ def _avg_pool(
 
 def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
     return _batched(len(sizes), x, lambda images: ops.adaptive_avg_pool(images, sizes))
+
+
+def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, None]:
+    for axis, count in enumerate(sizes, x.ndim - len(sizes)):
+        if (length := x.shape[axis]) % count == 0:
+            cells = ops.reshape(x, replaced(x.shape, axis, count, length // count))
+        else:
+            # A cell that is narrower than the widest repeats its last element.
+            edges = np.arange(count + 1)[:, None] * fixed(length, "an axis that is pooled into uneven cells")
+            firsts, lasts = edges[:-1] // count, (edges[1:] - 1) // count
+            places = np.minimum(firsts + np.arange(np.max(lasts - firsts) + 1), lasts)
+            cells = ops.take(x, lang.constant(places), axis)
+        x = ops.max(cells, axis + 1)
+    return x, None
 
 
 def _batch_norm(
@@ -172,13 +219,19 @@ def _fake_quantize(x: Tensor, scale: float, zero_point: int, low: int, high: int
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "matmul"), ops.matmul),
-    "addmm": _addmm,
+    **dict.fromkeys(("addmm", "addmv"), _addmm),
+    **dict.fromkeys(
+        ("_grouped_mm", "transformers.grouped_mm_fallback"), lambda x, w, offs: ops.grouped_matmul(x, w, offs)
+    ),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
+    "bilinear": _bilinear,
     "linear": ops.linear,
     "einsum": lambda equation, operands, path=None: ops.einsum(equation, *operands),
     "convolution": _convolution,
     **{f"max_pool{rank}d_with_indices": partial(_max_pool, rank) for rank in (2, 3)},
     **{f"avg_pool{rank}d": partial(_avg_pool, rank) for rank in (2, 3)},
     **{f"{kind}adaptive_avg_pool{rank}d": _adaptive_avg_pool for kind in ("", "_") for rank in (1, 2, 3)},
+    **{f"adaptive_max_pool{rank}d": _adaptive_max_pool for rank in (2, 3)},
     "_native_batch_norm_legit_no_training": _batch_norm,
     "_native_batch_norm_legit.no_stats": _batch_norm_by_itself,
     "layer_norm": _layer_norm,

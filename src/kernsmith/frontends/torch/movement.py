@@ -8,8 +8,9 @@ from typing import Any
 from kernsmith import ops
 from kernsmith.ir.dtype import DType
 from kernsmith.ir.errors import Error
-from kernsmith.ir.size import Extent
+from kernsmith.ir.size import Extent, greatest
 from kernsmith.lang import Tensor
+from kernsmith.ops.arguments import replaced
 
 _PAD_MODES = {"replicate": "edge", "circular": "wrap"}
 _COMBINATIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean"}
@@ -62,6 +63,21 @@ def _pad(x: Tensor, amounts: Sequence[Extent], mode: str = "constant", value: fl
     """The amounts are listed from the last axis."""
     widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     return ops.pad(x, [*[(0, 0)] * (x.ndim - len(widths)), *widths], _PAD_MODES.get(mode, mode), value or 0)
+
+
+def _roll(x: Tensor, shifts: Sequence[Extent], dims: Sequence[int] = ()) -> Tensor:
+    """As a part of the tensor padded with its own other end, which is read in runs and not gathered."""
+    if x.size == 0:
+        return x
+    if not dims:
+        return ops.reshape(_roll(ops.flatten(x), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis, back = dim % x.ndim, greatest(shift) <= 0
+        widths = replaced([(0, 0)] * x.ndim, axis, (0, -shift) if back else (shift, 0))
+        x = ops.split(ops.pad(x, widths, "wrap"), [-shift, x.shape[axis]] if back else [x.shape[axis], shift], axis)[
+            back
+        ]
+    return x
 
 
 class _Indexing:
@@ -132,6 +148,8 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: 
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int, *, out: Tensor) -> Tensor:
+    if x.ndim == 0:
+        return _broadcast(x, out=out)
     axis = dim % x.ndim
     places = ops.add(ops.unsqueeze(ops.multiply(ops.arange(out.shape[axis]), step), 1), ops.arange(size))
     return ops.moveaxis(ops.take(x, places, axis), axis + 1, -1)
@@ -149,6 +167,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "copy": lambda x, source, non_blocking=False, *, out: _broadcast(source, out=out),
     "permute": ops.transpose,
     "flip": ops.flip,
+    "roll": _roll,
     "repeat": lambda x, repeats: ops.tile(ops.reshape(x, (1,) * (len(repeats) - x.ndim) + x.shape), repeats),
     "slice": _slice,
     "select": _select,
