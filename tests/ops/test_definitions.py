@@ -67,6 +67,8 @@ def test_every_stage_carries_the_name():
         (lambda: ops.conv(x(1, 4, 5), x(2, 4, 7)), "does not fit"),
         (lambda: ops.conv(x(1, 4, 5), x(2, 4, 3), stride=0), "stride must be"),
         (lambda: ops.conv(x(1, 4, 5), x(2, 4, 3), padding="full"), "padding must be"),
+        (lambda: ops.pad(x(4), [(-4, 5)], "wrap"), "no elements to repeat"),
+        (lambda: ops.pad(x(0), [(1, 1)], "edge"), "no elements to repeat"),
         (lambda: ops.reshape(x(2, 3), (4, -1)), "cannot reshape"),
         (lambda: ops.reshape(x(2, 3), (-2, -3)), "cannot reshape"),
         (lambda: ops.transpose(x(2, 3), (0, 0)), "one axis twice"),

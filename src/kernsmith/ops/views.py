@@ -253,10 +253,7 @@ def _bordered(x: Tensor, axis: int, widths: Sequence[tuple[Extent, Extent]], mod
 
     def element_at(*at: Value) -> Value:
         i = at[axis] - widths[axis][0]
-        row = [
-            place if tuple(width) == (0, 0) else _folded(place, extent, width, mode)
-            for place, extent, width in zip(at, x.shape, widths, strict=True)
-        ]
+        row = [_folded(place, extent, width, mode) for place, extent, width in zip(at, x.shape, widths, strict=True)]
         ends: dict[str, tuple[Scalar, Scalar]] = {
             "edge": (0, length - 1),
             "reflect": (-i, -i + (2 * length - 2)),
@@ -269,9 +266,13 @@ def _bordered(x: Tensor, axis: int, widths: Sequence[tuple[Extent, Extent]], mod
 
 
 def _folded(position: Value, extent: Extent, widths: tuple[Extent, Extent], mode: str) -> Scalar:
-    """Where a padded axis reads. Cropping comes first, so the edge is that of what remains."""
-    skipped, dropped = (-width if greatest(width) <= 0 else 0 for width in widths)
+    """Where a padded axis reads. Cropping comes first, so what remains is what is wrapped or reflected."""
+    if tuple(widths) == (0, 0):
+        return position
+    skipped, dropped = (-width if greatest(width) <= 0 and mode != "edge" else 0 for width in widths)
     kept, offset = extent - skipped - dropped, position - widths[0] - skipped
+    if greatest(kept) <= 0 < greatest(extent + sum(widths)):
+        raise Error(f"{mode} padding by {tuple(widths)} has no elements to repeat on an axis of size {extent}")
     if mode == "wrap":
         return offset % kept + skipped
     if mode == "reflect" and kept != 1 and any(greatest(width) > 0 for width in widths):
