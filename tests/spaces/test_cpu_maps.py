@@ -39,7 +39,26 @@ def test_the_pieces_of_a_concatenation_meet_anywhere_in_a_vector(rows, lengths):
     np.testing.assert_array_equal(guarded(inputs, ks.ops.concat(inputs, 1))(*parts), np.concatenate(parts, 1))
 
 
-@pytest.mark.parametrize("shape", [(67, 1100), (1100, 67), (531, 139), (5, 9)])
+@pytest.mark.parametrize("shape", [(67, 1100), (1100, 67), (531, 139), (5, 9), (3, 101), (101, 3), (2, 50)])
 def test_a_transposition_has_tails_in_blocks_of_either_shape(shape):
     array, x = np.random.default_rng(0).standard_normal(shape, "float32"), ks.placeholder(shape)
     np.testing.assert_array_equal(guarded([x], ks.ops.transpose(x))(array), array.T)
+
+
+def test_edge_padding_repeats_the_last_element_of_an_axis_that_is_cropped_away():
+    x = ks.placeholder((4,))
+    assert guarded([x], ks.ops.pad(x, [(-4, 5)], "edge"))(np.arange(4, dtype="float32")).tolist() == [3] * 5
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "argmax"])
+@pytest.mark.parametrize("shape", [(1, 333, 4501), (7, 301, 259)])
+def test_the_columns_of_a_large_matrix_are_reduced_a_few_rows_at_a_time(name, shape):
+    array, x = -np.random.default_rng(0).integers(1, 999, shape).astype("float32"), ks.placeholder(shape)
+    np.testing.assert_array_equal(guarded([x], getattr(ks.ops, name)(x, 1))(array), getattr(array, name)(1))
+
+
+@pytest.mark.parametrize("last", [2, 3, 4, 5])
+def test_softmax_runs_along_a_middle_axis_before_a_short_one(last):
+    array, x = np.random.default_rng(0).standard_normal((3, 77, last), "float32"), ks.placeholder((3, 77, last))
+    expected = np.exp(array) / np.exp(array).sum(1, keepdims=True)
+    np.testing.assert_allclose(guarded([x], ks.ops.softmax(x, 1))(array), expected, rtol=1e-5)

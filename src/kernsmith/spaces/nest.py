@@ -164,3 +164,8 @@ def is_constant(schedule: Schedule, tensor: Tensor) -> bool:
     """Whether a tensor is known when compiling, so that copying it into another layout is free."""
     program = schedule.program
     return tensor in program.constant or any(tensor in stage.outputs for stage in program.prepared.values())
+
+
+def packs_free(schedule: Schedule, access: Read) -> bool:
+    """Whether what a read gives is known when compiling. It is not if data picks among the constant's elements."""
+    return is_constant(schedule, access.tensor) and not access.children

@@ -99,7 +99,9 @@ def _shape(
         across = free and not weights and 2 * count >= lanes and schedule.choose("across", [True, False])
     else:
         largest = max(root.leaf.reads, key=root.footprint)
-        across = stride(largest.tensor, largest.indices, row) == 1
+        # With a few rows in a vector, strided loads along each row are quicker.
+        fills = count > min(lanes // 2, 4) or nests[0].points <= count * size(group.rows)
+        across = stride(largest.tensor, largest.indices, row) == 1 and schedule.choose("across", [fills, not fills])
     if across:
         tiles = tiles_by_speed(cpu, lanes, 96, count)
         widths = [tile.columns for tile in tiles if tile.rows >= 4] if contractions else [4 * lanes, 8 * lanes]

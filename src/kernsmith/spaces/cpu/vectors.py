@@ -12,12 +12,14 @@ from kernsmith.ir.size import least, typical
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.tiles import PARALLEL_POINTS, balanced, bind_tile, lanes_for, pack
 from kernsmith.spaces.groups import take_epilogue
-from kernsmith.spaces.nest import IRREGULAR, Nest, index_step, is_constant, names, size, stride, unit_loop
+from kernsmith.spaces.nest import IRREGULAR, Nest, index_step, names, packs_free, size, stride, unit_loop
 from kernsmith.targets.hardware import Cpu
 
 MAX_WINDOW = 49  # Reductions of at most this many terms are unrolled, so that neighbouring outputs share loads.
 SPLIT_POINTS = 1 << 16
 _LONG = {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH, Op.ATAN, Op.ASIN, Op.ACOS}
+WIDE_ROW_BYTES = 256
+STRIP = 2048  # Results that stay in the first-level cache while rows stream past them.
 MOST_ITEMS = 32  # For each thread.
 
 
@@ -53,6 +55,8 @@ def _vectorise(schedule: Schedule, cpu: Cpu, nest: Nest, parallel: bool, epilogu
     lane = ranked[schedule.choose("lanes_along", range(len(close)))] if len(close) > 1 else ranked[0]
     if lane in nest.reduced:
         return _along_reduction(schedule, nest, lane, lanes, threads, epilogue)
+    if _strides_through_memory(schedule, cpu, nest, lane) and (rows := schedule.choose("rows_a_pass", [8, 4, 0])):
+        return _in_passes(schedule, nest, lane, lanes, threads, rows, epilogue)
     if nest.reduced:
         return _across_outputs(schedule, cpu, nest, lane, lanes, threads, epilogue)
     _map(schedule, nest, lane, lanes, threads)
@@ -69,7 +73,7 @@ def _lane_cost(schedule: Schedule, nest: Nest, var: Var, lanes: int) -> float:
     cycles = 1.0 + 0.5 * sum(isinstance(node, Apply) for node in walk(*nest.leaf.values))
     for access in nest.leaf.reads:
         step = stride(access.tensor, access.indices, var)
-        repacked = nest.reduced and var in nest.spatial and is_constant(schedule, access.tensor)
+        repacked = nest.reduced and var in nest.spatial and packs_free(schedule, access)
         uneven = flattened(access.indices, access.tensor.shape).stride(var) is None
         cycles += 0.5 if repacked else {0: 0.5, 1: 0.5, 2: 2}.get(IRREGULAR if uneven else step, lanes)
         # Digits are worked out for every lane, where gathered positions are simply loaded.
@@ -167,14 +171,16 @@ def _repeats_elements(nest: Nest, lane: Var, lanes: int) -> bool:
 
 def _transposed(schedule: Schedule, nest: Nest, lanes: int, threads: int) -> bool:
     """Where an operand is contiguous along another loop, load square blocks of it and turn them in registers."""
-    lane = next((var for var in nest.spatial if nest.output_stride(var) == 1 and 2 * size([var]) > lanes), None)
+    lane = next((var for var in nest.spatial if nest.output_stride(var) == 1 and 8 * size([var]) > lanes), None)
     if lane is None or nest.ordered:
         return False
     turned: dict[Var, list[Read]] = {}
     for access in nest.leaf.reads:
         if (stride(access.tensor, access.indices, lane) > 2) and not access.children:
             for var in nest.spatial:
-                if stride(access.tensor, access.indices, var) == 1 and 2 * size([var]) > lanes:
+                # A block with a few rows or columns costs only the shuffles that they need.
+                shorter, longer = sorted((size([var]), size([lane])))
+                if stride(access.tensor, access.indices, var) == 1 and min(8 * shorter, 2 * longer) > lanes:
                     turned.setdefault(var, []).append(access)
     if not turned:
         return False
@@ -206,7 +212,7 @@ def _across_outputs(
     """Each lane reduces to an output of its own, in a tile of accumulators: pools, depthwise windows, column sums."""
     others = [var for var in nest.spatial if var is not lane]
     # Each lane of a gather or of a wide stride is a load of its own, so copies of one make much code and gain nothing.
-    varying = [r for r in nest.leaf.reads if lane in r.variables and not is_constant(schedule, r.tensor)]
+    varying = [r for r in nest.leaf.reads if lane in r.variables and not packs_free(schedule, r)]
     places = {digit for r in varying for index in r.indices for digit in gathers(index) if lane in digit.variables}
     apart = bool(places) or min((stride(r.tensor, r.indices, lane) for r in varying), default=0) > 2
     loads = size(nest.reduced) * (lanes if places else 1)
@@ -228,8 +234,15 @@ def _across_outputs(
         "width", _widths(lane, lanes, most=1 if whole or apart else 2 if window and others else budget)
     )
     tallest = max(1, min(budget * lanes // max(width, lanes), 160 // size(nest.reduced) if window else 4))
-    height = size([down]) if down and (not apart or whole or _shared_loads(nest, down)) else 1
-    height = schedule.choose("rows", [balanced(height, rows) for rows in (tallest, tallest // 2, tallest * 3 // 2)])
+    shared = _shared_loads(nest, down) if down else 0
+    # A pool has no weights for its rows to share, and each further row is a further stream to fetch.
+    usual = (
+        min(tallest, 4 * lanes // width if shared else 1)
+        if window and len(nest.leaf.reads) == 1 and not whole
+        else tallest
+    )
+    height = size([down]) if down and (not apart or whole or shared) else 1
+    height = schedule.choose("rows", [balanced(height, n) for n in (usual, tallest, tallest // 2, tallest * 3 // 2)])
     chunks, vector = schedule.split(lane.name, width)
     tiles, row = schedule.split(down.name, height) if down else unit_loop(schedule, chunks)[::-1]
     outer = [var.name for var in others if var is not down]
@@ -243,11 +256,45 @@ def _across_outputs(
     at = _share(schedule, order[:-1], order[-1], threads)
     schedule.peel(at)
     for access in nest.leaf.reads:
-        if is_constant(schedule, access.tensor) and stride(access.tensor, access.indices, lane) > 1:
+        if packs_free(schedule, access) and stride(access.tensor, access.indices, lane) > 1:
             with schedule.attempt():
                 pack(schedule, nest.name, access.tensor.name, None, schedule.loops(nest.name))
     schedule.stage_out(nest.name, at, "register")
     return take_epilogue(schedule, epilogue, at)
+
+
+def _strides_through_memory(schedule: Schedule, cpu: Cpu, nest: Nest, lane: Var) -> bool:
+    """Whether the reduction runs down the columns of a wide matrix that is read once, and is not in the cache."""
+    if size(nest.reduced[-1:]) <= MAX_WINDOW:
+        return False
+    largest = max(nest.leaf.reads, key=nest.footprint, default=None)
+    return (
+        largest is not None
+        and not packs_free(schedule, largest)
+        and nest.footprint(largest) > cpu.l2_bytes
+        and largest.variables >= {*nest.spatial, *nest.reduced}
+        and stride(largest.tensor, largest.indices, lane) == 1
+        and size([lane]) * largest.dtype.bytes >= WIDE_ROW_BYTES
+    )
+
+
+def _in_passes(
+    schedule: Schedule, nest: Nest, lane: Var, lanes: int, threads: int, rows: int, epilogue: Sequence[str]
+) -> list[str]:
+    """Add a few rows at a time to a long strip of results, so that memory is read in runs that prefetchers follow."""
+    outer, width = [var for var in nest.spatial if var is not lane], 2 * lanes
+    count = balanced(math.ceil(size([lane]) / width), STRIP // width, math.ceil(max(threads, 1) / size(outer)))
+    strips, chunks, vector = schedule.split(lane.name, count, width)
+    passes, row = schedule.split(nest.reduced[-1].name, rows)
+    schedule.reorder(*names(outer), strips, *names(nest.reduced[:-1]), passes, chunks, row, vector)
+    bind_tile(schedule, [row], vector)
+    for loop in (*names(outer), strips) if threads else ():
+        schedule.bind(loop, "parallel")
+    schedule.peel(passes)
+    schedule.peel(chunks)
+    schedule.stage_out(nest.name, strips)
+    schedule.stage_out(nest.name, chunks, "register")
+    return take_epilogue(schedule, epilogue, strips)
 
 
 def _slides(nest: Nest, var: Var, taps: Set[Var]) -> bool:
