@@ -130,13 +130,13 @@ def resize(
 
 
 def _nearest(x: Tensor, axis: int, stretch: _Stretch, rounding: str, name: str) -> Tensor:
-    def taken(*at: Value) -> Value:
-        if (count := stretch.repeats(rounding)) is not None:
-            return x[replaced(at, axis, at[axis] // count)]
-        source = _ROUNDINGS[rounding](stretch.source(at[axis])).astype(DType.INT64)
-        return x[replaced(at, axis, lang.clamp(source, stretch.old))]
-
-    return lang.compute(replaced(x.shape, axis, stretch.new), taken, name)
+    shape = replaced(x.shape, axis, stretch.new)
+    if (count := stretch.repeats(rounding)) is not None:
+        return lang.compute(shape, lambda *at: x[replaced(at, axis, at[axis] // count)], name)
+    positions = lang.compute(
+        (stretch.new,), lambda i: _ROUNDINGS[rounding](stretch.source(i)), f"{name}.positions", index_type(stretch.old)
+    )
+    return lang.compute(shape, lambda *at: x[replaced(at, axis, lang.clamp(positions[at[axis]], stretch.old))], name)
 
 
 def _interpolated(
