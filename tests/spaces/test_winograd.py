@@ -22,15 +22,16 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "constant"), [(0, True), (1, True), (1, False)])
 @pytest.mark.parametrize("window", WINDOWS)
-def test_a_window_under_the_rewrite_equals_pytorch(window, seed):
+def test_a_window_under_the_rewrite_equals_pytorch(window, seed, constant):
     space, taps, dilation, transposed = WINDOWS[window]
     image, kernel = normal(2, 35, *space), normal(*((35, 50) if transposed else (50, 35)), *[taps] * len(space))
     x = ks.placeholder((ks.dim("batch", min=1, max=2) if seed else 2, *image.shape[1:]), name="x")
     kind = "conv_transpose" if transposed else "conv"
     settings = {"stride": 1 + transposed, "padding": 1, "dilation": dilation}
-    module = ks.function([x], [getattr(ks.ops, kind)(x, ks.constant(kernel), **settings)])
+    w = ks.placeholder(kernel.shape, name="w")
+    module = ks.function([x, w], [getattr(ks.ops, kind)(x, w, **settings)], params={w: kernel} if constant else {})
     operands = (torch.from_numpy(array).double() for array in (image, kernel))
     expected = getattr(torch.nn.functional, f"{kind}{len(space)}d")(*operands, **settings).numpy()
 
@@ -41,5 +42,5 @@ def test_a_window_under_the_rewrite_equals_pytorch(window, seed):
 
     executable, traces = compiled_with(module, ks.Target("cpu", threads=2), default_space, decide)
     assert any("winograd" in str(step) and "rewrite" in str(step) for trace in traces for step in trace.steps)
-    got = ks.Executable(executable.plan, guarded=True)(image)
+    got = ks.Executable(executable.plan, guarded=True)(*[image, kernel][: 2 - constant])
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())

@@ -8,17 +8,16 @@ from kernsmith.schedule.winograd import Window, window_of
 from kernsmith.spaces.nest import Nest, is_constant, size, unit_loop
 
 
-def constant_window(schedule: Schedule, nest: Nest, fewest: int) -> Window | None:
-    """A stage's window, if its weights can be transformed when compiling and it has enough channels and features."""
+def wide_window(nest: Nest, fewest: int) -> Window | None:
+    """A stage's window, if it has enough channels and features."""
     window = window_of(nest.leaf.as_stage(nest.loops))
-    if window is None or not all(is_constant(schedule, access.tensor) for access in reads(window.kernel)):
-        return None
-    return window if min(size(window.channels[-1:]), size(window.features)) >= fewest else None
+    return window if window and min(size(window.channels[-1:]), size(window.features)) >= fewest else None
 
 
 def keeps_transformed(schedule: Schedule, window: Window, tile: int) -> bool:
-    """Whether the model has room for the transformed weights."""
-    return not schedule.task.frugal or window.at_most_doubles(tile)
+    """Whether the weights are known when compiling, and the model has room for them transformed."""
+    known = all(is_constant(schedule, access.tensor) for access in reads(window.kernel))
+    return known and (not schedule.task.frugal or window.at_most_doubles(tile))
 
 
 def rewritten_window(schedule: Schedule, stage: str, window: Window, tile: int) -> tuple[list[str], str, list[str]]:

@@ -170,9 +170,19 @@ def accumulate_in_registers(schedule: Schedule, loops: Tiled, at: str) -> None:
 
 
 def inner_contraction(
-    schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, tile: Tile, at: str | None, epilogue: Sequence[str] = ()
+    schedule: Schedule,
+    cpu: Cpu,
+    nest: Nest,
+    sides: Sides,
+    tile: Tile,
+    at: str | None,
+    epilogue: Sequence[str] = (),
+    packed_whole: bool = False,
 ) -> list[str]:
-    """A contraction inside a work item `at`, small enough to need no blocking. Returns the epilogue left over."""
+    """A contraction inside a work item `at`, small enough to need no blocking. Returns the epilogue left over.
+
+    With `packed_whole`, the right operand is packed before the work items start, as weights always are.
+    """
     loops = tiled(schedule, nest, sides, tile)
     outer = [*loops.batch, loops.column_tiles, loops.row_tiles]
     arrange(schedule, loops, outer)
@@ -182,7 +192,7 @@ def inner_contraction(
     streamed = []
     for access in sides.right:
         operand, in_memory = access.tensor.name, access.tensor.memory is Memory.GLOBAL
-        if packs_free(schedule, access):
+        if packed_whole or packs_free(schedule, access):
             packed = pack(schedule, nest.name, operand, None, order)
             streamed += [packed] * (nest.footprint(access) > cpu.l1_bytes)
         elif not contiguous(access, sides.columns) or (in_memory and size(sides.rows) > FEW_ROWS):

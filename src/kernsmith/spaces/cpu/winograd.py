@@ -15,7 +15,7 @@ from kernsmith.spaces.cpu.tiles import balanced, bind_tile, choose_tile, lanes_f
 from kernsmith.spaces.cpu.vectors import put_last, vectorise
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, is_constant, size, stride
-from kernsmith.spaces.windows import constant_window, keeps_transformed, rewritten_window, transform_loops
+from kernsmith.spaces.windows import keeps_transformed, rewritten_window, transform_loops, wide_window
 from kernsmith.targets.hardware import Cpu
 
 BYTES_PER_CYCLE = 6  # What one core draws from memory.
@@ -26,7 +26,7 @@ WEIGHT_CYCLES = 5  # To transform and pack one weight at each call.
 def algorithms(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[int]:
     """The tile sizes of Winograd's rewrite that are worth trying, and 0 for none, fastest first."""
     lanes = lanes_for(cpu, nest.leaf)
-    if (window := constant_window(schedule, nest, lanes)) is None:
+    if (window := wide_window(nest, lanes)) is None:
         return [0]
     channels, features = size(window.channels), size(window.features)
     dots = [dot for sides in nest.sides() for dot in dots_for(schedule, cpu, nest, sides)]
@@ -54,12 +54,14 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     window = window_of(nest.leaf.as_stage(nest.loops))
     assert window is not None
     planar_output = nest.output_stride(window.features[-1]) != 1
-    for access in reads(window.image):
-        # The transforms run in vectors of channels.
-        if window.channels[-1] in access.variables and stride(access.tensor, access.indices, window.channels[-1]) != 1:
-            copy = schedule.stage_in(stage, access.tensor.name, None)
-            put_last(schedule, copy, access, window.channels[-1])
-            vectorise(schedule, cpu, copy)
+    kept = keeps_transformed(schedule, window, tile_size)
+    # The transforms run in vectors: the image's of channels, and the weights' of features.
+    for operand, along in [(window.image, window.channels[-1]), *[(window.kernel, window.features[-1])] * (not kept)]:
+        for access in reads(operand):
+            if stride(access.tensor, access.indices, along) > 1 and not is_constant(schedule, access.tensor):
+                copy = schedule.stage_in(stage, access.tensor.name, None)
+                put_last(schedule, copy, access, along)
+                vectorise(schedule, cpu, copy)
 
     rank = len(window.slides)
     (*input_rows, inputs), products, (*output_rows, outputs) = rewritten_window(schedule, stage, window, tile_size)
@@ -101,9 +103,9 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
     schedule.set_layout(inputs, [*range(1, rank + 1), 0, rank + 1, rank + 2], padding=16)
 
     nest = Nest.of(schedule, products, column_blocks)
-    sides = max(nest.sides(), key=lambda sides: is_constant(schedule, sides.right[0].tensor))
+    sides = next(sides for sides in nest.sides() if sides.right[0].tensor not in schedule.stage(inputs).targets)
     (weights,) = (leaf.name for leaf in writers(schedule.program, sides.right[0].tensor))
-    inner_contraction(schedule, cpu, nest, sides, tile, column_blocks)
+    inner_contraction(schedule, cpu, nest, sides, tile, column_blocks, packed_whole=True)
     if planar_output and schedule.choose("separate_output", [True, False]):
         late = [stage, *epilogue]
         with schedule.attempt():
@@ -111,7 +113,7 @@ def winograd(schedule: Schedule, cpu: Cpu, stage: str, tile_size: int, epilogue:
             late = list(epilogue)
     else:
         late = take_epilogue(schedule, [stage, *epilogue], vectors)
-    if not keeps_transformed(schedule, window, tile_size):
+    if not kept:
         # Once it has a schedule, a stage runs at each call, and its tensor takes turns in the arena.
         schedule.set_layout(weights, sorted(range(rank + 3), key=lambda axis: axis == rank))
         late.append(weights)

@@ -12,7 +12,7 @@ from kernsmith.spaces.gpu.maps import map_stage
 from kernsmith.spaces.gpu.tiles import bind_all
 from kernsmith.spaces.groups import take_epilogue
 from kernsmith.spaces.nest import Nest, size, stride
-from kernsmith.spaces.windows import constant_window, keeps_transformed, rewritten_window, transform_loops
+from kernsmith.spaces.windows import keeps_transformed, rewritten_window, transform_loops, wide_window
 from kernsmith.targets.hardware import Gpu
 
 FEWEST_CHANNELS = 16
@@ -21,7 +21,7 @@ MEMORY_BYTES_A_CYCLE = 12  # For each processor.
 
 def algorithms(schedule: Schedule, gpu: Gpu, nest: Nest) -> list[int]:
     """0 for no rewrite, and then the tile sizes of Winograd's that are worth trying."""
-    window = constant_window(schedule, nest, FEWEST_CHANNELS)
+    window = wide_window(nest, FEWEST_CHANNELS)
     if window is None or any(access.dtype.bytes < 4 for access in nest.leaf.reads):
         return [0]
     if not (found := ranked_engines(schedule, gpu, nest)):
@@ -42,7 +42,7 @@ def algorithms(schedule: Schedule, gpu: Gpu, nest: Nest) -> list[int]:
 
 def winograd(schedule: Schedule, gpu: Gpu, stage: str, tile: int, epilogue: Sequence[str]) -> None:
     nest = Nest.of(schedule, stage)
-    window = constant_window(schedule, nest, FEWEST_CHANNELS)
+    window = wide_window(nest, FEWEST_CHANNELS)
     assert window is not None
     planar_input = any(stride(r.tensor, r.indices, window.channels[-1]) > 1 for r in reads(window.image))
     planar_output = nest.output_stride(window.features[-1]) != 1
