@@ -113,8 +113,7 @@ def _shape(
 
 
 def _gather_keys(schedule: Schedule, cpu: Cpu, contractions: Sequence[Nest], group: Group, row: Var) -> None:
-    """Copy each head's keys and values together, if they lie between other heads' and many queries read them."""
-    repays = size([row]) >= MANY_QUERIES
+    """Copy each head's keys and values together, if they need widening, or lie apart and many queries read them."""
     for nest in contractions:
         axes = group.axes.get(nest.name)
         shared = group.rows if axes is None else [nest.leaf.indices[axis].var for axis in axes]
@@ -123,9 +122,12 @@ def _gather_keys(schedule: Schedule, cpu: Cpu, contractions: Sequence[Nest], gro
                 used = [loop.var for loop in nest.loops if loop.var in access.variables]
                 steps = {var: stride(access.tensor, access.indices, var) for var in used}
                 used.sort(key=lambda var: (var not in shared, -steps[var]))
-                if not contiguous(access, used[-2:]) and schedule.choose("gather", [repays, not repays]):
+                narrow = access.dtype.is_half
+                repays = narrow or size([row]) >= MANY_QUERIES
+                if (narrow or not contiguous(access, used[-2:])) and schedule.choose("gather", [repays, not repays]):
                     with schedule.attempt():
-                        vectorise(schedule, cpu, pack(schedule, nest.name, access.tensor.name, None, names(used)))
+                        copy = pack(schedule, nest.name, access.tensor.name, None, names(used), converted=narrow)
+                        vectorise(schedule, cpu, copy)
 
 
 def _stream(schedule: Schedule, group: Group, item: str) -> None:

@@ -94,7 +94,9 @@ def bind_tile(schedule: Schedule, unrolled: Sequence[str], lane: str) -> None:
     schedule.bind(lane, "vector")
 
 
-def pack(schedule: Schedule, stage: str, operand: str, at: str | None, order: Sequence[str]) -> str:
+def pack(
+    schedule: Schedule, stage: str, operand: str, at: str | None, order: Sequence[str], converted: bool = False
+) -> str:
     """Copy what a stage reads of a tensor inside `at` into the order in which these loops read it."""
     around = schedule.loops(stage)
     others = set(around[around.index(at) + 1 :] if at else around) - set(order)
@@ -102,5 +104,7 @@ def pack(schedule: Schedule, stage: str, operand: str, at: str | None, order: Se
     for position, access in enumerate(schedule.stage(stage).reads):
         used = {var.name for var in access.variables}
         if access.tensor.name == operand and used.isdisjoint(others):
-            return schedule.stage_in(stage, position, at, by=[loop for loop in order if loop in used])
+            return schedule.stage_in(
+                stage, position, at, by=[loop for loop in order if loop in used], converted=converted
+            )
     raise ScheduleError(f"{stage} has no read of {operand} by the loops {', '.join(order)}")
