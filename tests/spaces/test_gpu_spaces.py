@@ -118,6 +118,27 @@ def test_a_recurrence_too_large_for_shared_memory_carries_its_state_in_global_me
     assert_matches_reference(ks.compile(module, ks.Target("opencl", max_shared_bytes=16 * 1024)), module)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_that_the_data_pick_are_not_packed_at_each_call(transposed):
+    x, picks = ks.placeholder((2, 1, 256)), ks.placeholder((2,), "int64")
+    weights = ks.ops.take(ks.constant(np.arange(4 << 16, dtype="float32").reshape(4, 256, 256)), picks)
+    module = ks.function([x, picks], [ks.ops.matmul(x, weights, transpose_b=transposed)])
+    task = max(ks.extract_tasks(module, HOPPER), key=lambda task: task.flops)
+    assert len(default_schedule(task, HOPPER).program.body) == 1
+
+
+def test_a_structure_that_defeats_its_recipe_still_gets_a_schedule(monkeypatch):
+    def refusing(schedule, gpu, stage, epilogue):
+        schedule.split(schedule.loops(stage)[0], 4)
+        raise ks.ScheduleError("unforeseen")
+
+    monkeypatch.setattr("kernsmith.spaces.gpu.contraction", refusing)
+    module = linear(24, 16, 40, "float32")
+    schedule = default_schedule(module, ks.Target("opencl"))
+    assert schedule.trace.decisions[0].name == "fallback"
+    assert_matches_reference(ks.compile(schedule), module)
+
+
 def test_tf32_runs_on_tensor_cores_where_a_card_has_it():
     module = linear(512, 512, 512, "float32")
     (kernel,) = ks.compile(module, HOPPER, precision="tf32").kernels[-1:]

@@ -1,6 +1,7 @@
 """The spaces for GPUs, picked by each group's structure."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.attention import attention
@@ -8,20 +9,24 @@ from kernsmith.spaces.gpu.contraction import SKINNY, contraction
 from kernsmith.spaces.gpu.reductions import reduction
 from kernsmith.spaces.gpu.rows import recurrent, rows
 from kernsmith.spaces.gpu.winograd import algorithms, winograd
-from kernsmith.spaces.groups import Group, Recurrent, epilogue_of, groups, lay_out_as_written
+from kernsmith.spaces.groups import Group, epilogue_of, lay_out_as_written
 from kernsmith.spaces.nest import Nest, size, split_by_digits
+from kernsmith.spaces.recipes import schedule_groups
 from kernsmith.targets.hardware import Gpu
 
 
 def gpu_space(schedule: Schedule, gpu: Gpu) -> None:
-    for group in groups(schedule):
-        if isinstance(group, Recurrent):
-            recurrent(schedule, gpu, group)
-        elif not group.producers:
-            lay_out_as_written(schedule, group)
-            _single(schedule, gpu, group.root, group.epilogue)
-        elif not (attention if _multiplies(schedule, group) else rows)(schedule, gpu, group):
-            _one_by_one(schedule, gpu, [*group.producers, group.root, *group.epilogue])
+    schedule_groups(
+        schedule, partial(_group, schedule, gpu), partial(recurrent, schedule, gpu), partial(reduction, schedule, gpu)
+    )
+
+
+def _group(schedule: Schedule, gpu: Gpu, group: Group) -> None:
+    if not group.producers:
+        lay_out_as_written(schedule, group)
+        _single(schedule, gpu, group.root, group.epilogue)
+    elif not (attention if _multiplies(schedule, group) else rows)(schedule, gpu, group):
+        _one_by_one(schedule, gpu, [*group.producers, group.root, *group.epilogue])
 
 
 def _multiplies(schedule: Schedule, group: Group) -> bool:

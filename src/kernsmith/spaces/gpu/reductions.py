@@ -24,7 +24,7 @@ from kernsmith.spaces.gpu.tiles import (
     vector_width,
 )
 from kernsmith.spaces.groups import take_epilogue
-from kernsmith.spaces.nest import Nest, is_constant, names, size, stride, unit_loop
+from kernsmith.spaces.nest import Nest, names, packs_free, size, stride, unit_loop
 from kernsmith.targets.hardware import Gpu
 
 MAX_WINDOW = 49  # Reductions of at most this many terms are unrolled.
@@ -66,7 +66,7 @@ def _along_terms(schedule: Schedule, nest: Nest) -> bool:
     if not nest.spatial or not nest.reduced:
         return bool(nest.reduced)
     access = _largest(nest)
-    if access is not None and is_constant(schedule, access.tensor) and size(nest.reduced) >= 128:
+    if access is not None and packs_free(schedule, access) and size(nest.reduced) >= 128:
         return True
     steps = [min(_step(nest, var) for var in loops) for loops in (nest.reduced, nest.spatial)]
     return steps[0] < steps[1] and steps[1] >= 8
@@ -102,7 +102,7 @@ def _over_terms(schedule: Schedule, gpu: Gpu, nest: Nest) -> str:
     within = [var for var in nest.reduced[1:] if access and var not in access.variables and var.extent in (2, 4)]
     terms = sorted((var for var in nest.reduced if var not in within), key=lambda var: -_step(nest, var))
     schedule.reorder(*names(outputs + terms + sharing + within))
-    if access is not None and outputs and is_constant(schedule, access.tensor) and _step(nest, terms[-1]) != 1:
+    if access is not None and outputs and packs_free(schedule, access) and _step(nest, terms[-1]) != 1:
         used = [var for var in outputs + terms + within if var in access.variables]
         with schedule.attempt():
             schedule.stage_in(nest.name, nest.leaf.reads.index(access), None, by=names(used))
@@ -156,7 +156,7 @@ def _over_outputs(schedule: Schedule, gpu: Gpu, nest: Nest) -> str:
     terms, count = sorted(nest.reduced, key=lambda var: -_step(nest, var)), size(outputs)
     schedule.reorder(*names(outputs + terms + sharing))
     for access in nest.leaf.reads:
-        if is_constant(schedule, access.tensor) and stride(access.tensor, access.indices, outputs[-1]) > 1:
+        if packs_free(schedule, access) and stride(access.tensor, access.indices, outputs[-1]) > 1:
             used = [var for var in terms + sharing + outputs if var in access.variables]
             with schedule.attempt():
                 schedule.stage_in(nest.name, access.tensor.name, None, by=names(used))

@@ -15,7 +15,7 @@ from kernsmith.schedule import Schedule
 from kernsmith.spaces.gpu.copies import axis_of, is_box, operands, runs_along
 from kernsmith.spaces.gpu.engines import Engine, Fma, cycles
 from kernsmith.spaces.gpu.tiles import ceil_power, shared_room
-from kernsmith.spaces.nest import Nest, Sides, is_constant, size
+from kernsmith.spaces.nest import Nest, Sides, packs_free, size
 from kernsmith.targets.atoms import MAX_BOX, MAX_BOX_AXES
 from kernsmith.targets.hardware import Gpu
 
@@ -85,7 +85,7 @@ def longest(loops: Sequence[Var]) -> Var:
 
 def is_weight(schedule: Schedule, value: Expr) -> bool:
     """Whether a factor can be packed into any layout when compiling."""
-    return isinstance(value, Read) and not value.children and is_constant(schedule, value.tensor)
+    return isinstance(value, Read) and packs_free(schedule, value)
 
 
 def form_of(schedule: Schedule, stage: str, sides: Sides, engine: Engine) -> Form:
