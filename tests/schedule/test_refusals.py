@@ -60,8 +60,9 @@ def test_a_tail_cannot_be_padded_into_a_tensor_that_has_no_room():
         schedule.pad("C", inner)
 
 
-def test_a_parallel_loop_inside_a_serial_one_is_refused_when_compiling():
+def test_a_parallel_loop_inside_two_serial_ones_is_refused_when_compiling():
     schedule = small_schedule()
+    schedule.split("C.i", 2)
     schedule.bind("C.j", "parallel")
     with pytest.raises(ks.ScheduleError, match="outermost"):
         ks.compile(schedule)

@@ -8,6 +8,7 @@ from random_modules import compiled_with, random_decisions
 
 import kernsmith as ks
 from kernsmith.spaces import default_space
+from kernsmith.spaces.windows import wide_window
 
 # The image's size, the taps each way, the dilation, and whether it is a transposed convolution of stride 2.
 WINDOWS = {
@@ -24,7 +25,7 @@ WINDOWS = {
 
 @pytest.mark.parametrize(("seed", "constant"), [(0, True), (1, True), (1, False)])
 @pytest.mark.parametrize("window", WINDOWS)
-def test_a_window_under_the_rewrite_equals_pytorch(window, seed, constant):
+def test_a_window_under_the_rewrite_equals_pytorch(window, seed, constant, monkeypatch):
     space, taps, dilation, transposed = WINDOWS[window]
     image, kernel = normal(2, 35, *space), normal(*((35, 50) if transposed else (50, 35)), *[taps] * len(space))
     x = ks.placeholder((ks.dim("batch", min=1, max=2) if seed else 2, *image.shape[1:]), name="x")
@@ -35,12 +36,12 @@ def test_a_window_under_the_rewrite_equals_pytorch(window, seed, constant):
     operands = (torch.from_numpy(array).double() for array in (image, kernel))
     expected = getattr(torch.nn.functional, f"{kind}{len(space)}d")(*operands, **settings).numpy()
 
-    other = random_decisions(seed)
+    # Which tiles are worth offering depends on the processor.
+    def one_tile(schedule, cpu, nest):
+        return [(min, max)[seed](wide_window(nest, 1).tiles)]
 
-    def decide(name, options):
-        return (min, max)[seed](filter(None, options)) if name == "winograd" else other(name, options)
-
-    executable, traces = compiled_with(module, ks.Target("cpu", threads=2), default_space, decide)
+    monkeypatch.setattr("kernsmith.spaces.cpu.algorithms", one_tile)
+    executable, traces = compiled_with(module, ks.Target("cpu", threads=2), default_space, random_decisions(seed))
     assert any("winograd" in str(step) and "rewrite" in str(step) for trace in traces for step in trace.steps)
     got = ks.Executable(executable.plan, guarded=True)(*[image, kernel][: 2 - constant])
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())

@@ -165,7 +165,7 @@ def test_a_requantised_product_may_round_a_near_tie_either_way_and_nothing_else(
     sums = ks.ops.matmul(x, w, dtype="int32")
     # The factor is a hair over 0.1, which float32 loses in a product with 5, 25 or 45.
     steps = ks.compute((64, 64), lambda i, j: ks.rint(sums[i, j].astype("float32") * 0.1).astype("int8"))
-    (task,) = ks.extract_tasks(ks.function([x, w], [steps]))
+    (task,) = ks.extract_tasks(ks.function([x, w], [steps]), "llvm -mcpu=x86-64-v3")
     oracle = Oracle(task, {})
     exact = oracle.inputs[0].astype("int32") @ oracle.inputs[1]
     rounded = np.rint(exact.astype("float32") * np.float32(0.1)).astype("int8")
