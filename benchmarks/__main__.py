@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.cases import Case
 from benchmarks.harness import Side, measure
 from benchmarks.interfaces import INTERFACES
-from benchmarks.sides import SIDES, UNTUNED
+from benchmarks.sides import OURS, SIDES, UNTUNED
 from benchmarks.suites import SUITES, cases_of, sampled, through
 from benchmarks.summary import Results, cells, geometric_means, ratios, table
 from kernsmith.runtime.files import written_whole
@@ -94,7 +94,7 @@ def main(arguments: list[str] | None = None) -> int:
             if options.json:
                 write_json(options.json, settings | {"seed": options.seed}, results)
     print(table(results, {case.name: case.interface for case in cases}))
-    return int(any(sides[name].error for sides in results.values() for name in {"kernsmith", UNTUNED} & set(sides)))
+    return int(any(sides[name].error for sides in results.values() for name in OURS & set(sides)))
 
 
 if __name__ == "__main__":

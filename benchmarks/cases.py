@@ -35,6 +35,11 @@ class Case:
         return 1e-4 if self.dtype == "float32" and not self.precision else 1e-2
 
     @property
+    def peer_tolerance(self) -> float:
+        """A library may narrow more of a model than it was asked to. It is then faster, so it stays in the race."""
+        return 0.25 if self.quantised or self.precision else self.tolerance
+
+    @property
     def has_layouts(self) -> bool:
         return not ALL_MODELS[self.kind].reads_text if self.kind in ALL_MODELS else self._operator().has_layouts
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import Case
+from benchmarks.sides import OURS
 
 
 @dataclass
@@ -73,7 +74,8 @@ def measure(case: Case, sides: list[Side], settings: dict[str, Any], rounds: int
             result = results[side.name] = Result(**side.ask({"job": job}))
             if result.error is None:
                 result.relative_error = relative_error(np.load(Path(name) / f"{side.name}.npy"), reference)
-                if not result.relative_error <= case.tolerance:
+                tolerance = case.tolerance if side.name in OURS else case.peer_tolerance
+                if not result.relative_error <= tolerance:
                     result.error = f"wrong answer: relative error {result.relative_error:.2g}"
     for number in range(rounds):
         first = number % len(sides)

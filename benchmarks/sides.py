@@ -17,6 +17,7 @@ from benchmarks.interfaces import INTERFACES
 from benchmarks.jobs import Job, Prepared, in_turn
 
 UNTUNED = "untuned"  # A side that is kernsmith's own, and so no peer.
+OURS = {"kernsmith", UNTUNED}
 
 
 def prepare_kernsmith(job: Job) -> Prepared:
