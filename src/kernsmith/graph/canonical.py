@@ -102,7 +102,7 @@ def _text(task: Task) -> str:
 
 def task_key(task: Task) -> str:
     """A digest of a task's structure, shapes, types and which inputs are constant, but of no name or weight."""
-    return digest(_text(task) + " frugal" * task.frugal)
+    return digest(_text(task) + " frugal" * task.frugal + " dense" * task.dense)
 
 
 def key_parts(task: Task) -> dict[str, str]:

@@ -14,6 +14,7 @@ from kernsmith.graph.access import is_map, points
 from kernsmith.graph.canonical import canonical, task_key, task_sizes, with_factors_apart, with_operands_sorted
 from kernsmith.graph.channel_groups import with_groups_in_rows, with_groups_unfolded
 from kernsmith.graph.checks import with_checks, without_settled_checks
+from kernsmith.graph.density import has_dense_weights
 from kernsmith.graph.fusion import groups
 from kernsmith.graph.growth import frugal_tasks
 from kernsmith.graph.inlining import with_maps_inlined
@@ -137,7 +138,21 @@ def _partition(
         parts = [Call(each.narrowed(call.task), arguments, stored, only=each) for each in ranges]
         calls += parts or [Call(call.task, arguments, stored)]
     refuse_oversized((*inputs, *(tensor for call in calls for tensor in call.results)), target)
-    return Partition(inputs, outputs, graph.constants, _within_memory(sharing_tasks(calls), graph), tuple(checks))
+    shared = _within_memory(sharing_tasks(calls), graph)
+    if isinstance(target.hardware, Cpu) and target.hardware.has_spare_adders:
+        shared = _with_density(shared, graph)
+    return Partition(inputs, outputs, graph.constants, shared, tuple(checks))
+
+
+def _with_density(calls: Sequence[Call], graph: Graph) -> tuple[Call, ...]:
+    """A task is dense if the weights of all its calls are."""
+    dense = {call.task: replace(call.task, dense=True) for call in calls}
+    for call in calls:
+        given = zip(call.task.inputs, call.arguments, strict=True)
+        constants = {own: graph.constants[tensor] for own, tensor in given if own in call.task.constant}
+        if call.task in dense and not has_dense_weights(call.task, constants):
+            del dense[call.task]
+    return tuple(replace(call, task=dense.get(call.task, call.task)) for call in calls)
 
 
 def _within_memory(calls: Sequence[Call], graph: Graph) -> tuple[Call, ...]:

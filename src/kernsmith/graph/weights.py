@@ -14,7 +14,6 @@ import numpy as np
 from kernsmith.ir.expr import Tensor
 from kernsmith.ir.reference import fold_into
 from kernsmith.ir.reference.nodes import shape_of
-from kernsmith.ir.size import greatest
 from kernsmith.ir.stage import Stage
 from kernsmith.runtime.memory import Array, aligned_arrays
 from kernsmith.targets.local_cpu import usable_threads
@@ -40,15 +39,20 @@ def packed(weights: Sequence[Weight]) -> tuple[Array, ...]:
     """The weights in one aligned block. They share no memory with the module, whose arrays are the user's."""
     results = aligned_arrays([(shape_of(weight.tensor), weight.tensor.dtype.numpy) for weight in weights])
 
-    def pack(number: int) -> None:
-        weight = weights[number]
-        arrays = {tensor: array.reshape(shape_of(tensor)) for tensor, array in weight.arrays.items()}
-        fold_into(weight.stages, arrays, weight.tensor, results[number])
+    # What one call makes of its arrays is made together, since it may share stages.
+    calls: dict[int, dict[Weight, Array]] = {}
+    for weight, result in zip(weights, results, strict=True):
+        calls.setdefault(id(weight.arrays), {})[weight] = result
+
+    def pack(made: Mapping[Weight, Array]) -> None:
+        first = next(iter(made))
+        arrays = {tensor: array.reshape(shape_of(tensor)) for tensor, array in first.arrays.items()}
+        fold_into(first.stages, arrays, {weight.tensor: result for weight, result in made.items()})
 
     # The block costs nothing until it is written, so the largest temporaries come first.
-    order = sorted(range(len(weights)), key=lambda number: -greatest(weights[number].tensor.size))
+    order = sorted(calls.values(), key=lambda made: -sum(result.size for result in made.values()))
     multiplies = any(stage.reducer for weight in weights for stage in weight.stages)
-    limit = _one_blas_thread() if multiplies and len(weights) > 1 else contextlib.nullcontext()
+    limit = _one_blas_thread() if multiplies and len(calls) > 1 else contextlib.nullcontext()
     with limit, ThreadPoolExecutor(min(usable_threads(), _MOST_THREADS)) as pool:
         list(pool.map(pack, order))
     return tuple(results)

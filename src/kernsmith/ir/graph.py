@@ -31,6 +31,7 @@ class Task:
     `constant` holds the inputs whose values are known when compiling. `weight` counts the task's uses in its model.
     A task that is `in_place` is a lone scatter whose output is its base's memory, so that nothing is copied.
     A `frugal` one is in a model that has no room for its weights to more than double when they are packed.
+    A `dense` one is a product whose weights are seldom near zero, on a processor that gains by pairing its terms.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Task:
     weight: int = 1
     in_place: bool = False
     frugal: bool = False
+    dense: bool = False
 
     @cached_property
     def flops(self) -> int:

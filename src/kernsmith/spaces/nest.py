@@ -87,12 +87,17 @@ class Nest:
         touched = size(loop.var for loop in self.loops if loop.var in access.variables)
         return min(touched, typical(access.tensor.size)) * access.dtype.bytes
 
-    def sides(self) -> list[Sides]:
-        """The ways to see a sum of products as a batch of matrix products: one for each choice of the columns."""
+    def sides(self, combined: bool = False) -> list[Sides]:
+        """The ways to see a sum of products as a batch of matrix products: one for each choice of the columns.
+
+        With `combined`, each factor may combine a row's element with a column's, as in a squared distance.
+        """
         leaf = self.leaf
         if leaf.reducer is None or leaf.reducer.op is not Op.ADD or not self.reduced:
             return []
         operands = [factor for factor in factors(leaf.values[0]) if reads(factor)]
+        if combined and len(operands) > 1 and all(factor.variables >= {*self.spatial} for factor in operands):
+            operands = [*_direct_reads(*operands)]
         users = {var: frozenset(n for n, f in enumerate(operands) if var in f.variables) for var in self.spatial}
         found = []
         for right in dict.fromkeys(users[var] for var in reversed(self.spatial)):

@@ -19,6 +19,11 @@ class Cpu:
     l2_bytes: int  # Of one core.
     l3_bytes: int
 
+    @property
+    def has_spare_adders(self) -> bool:
+        """Whether it can do a vector addition beside each multiply-add, in the same cycle."""
+        return self.model in ("znver3", "znver4", "znver5")
+
 
 class Language(Enum):
     CUDA = "cuda"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernsmith.emit.llvm.writer import Value, Writer, element_of
 from kernsmith.ir.dtype import DType
-from kernsmith.ir.expr import Apply, Const, Op
+from kernsmith.ir.expr import Apply, Const, Op, Read
 
 # For floats, signed integers, and unsigned integers or booleans.
 INSTRUCTIONS = {
@@ -30,6 +30,9 @@ def operation(writer: Writer, node: Apply, args: list[Value]) -> Value:
     op, source = node.op, node.args[0].dtype
     if op in INSTRUCTIONS:
         return writer.binary(INSTRUCTIONS[op][0 if source.is_float else 1 if source.is_signed else 2], *args)
+    match node:
+        case Apply(Op.FMA, (Apply(Op.ADD), Apply(Op.ADD), Read())):
+            return _accumulated(writer, args)
     if op in INTRINSICS:
         return writer.intrinsic(INTRINSICS[op], *args)
     first = args[0]
@@ -51,6 +54,15 @@ def operation(writer: Writer, node: Apply, args: list[Value]) -> Value:
         case Op.MIN | Op.MAX:
             return writer.intrinsic(("s" if source.is_signed else "u") + op.name.lower(), *args)
     return _from_libm(writer, op.value + "f" * (source is DType.FLOAT32), writer.alike(*args))
+
+
+def _accumulated(writer: Writer, args: list[Value]) -> Value:
+    """Where both factors die here, LLVM would put the sum in one's register, and then move it back to its own."""
+    total = writer.intrinsic("fmuladd", *args)
+    writer.declarations["llvm.fake.use"] = "declare void @llvm.fake.use(...)"
+    for value in (total, *args[:2]):
+        writer.line(f"  call void (...) @llvm.fake.use({value})")
+    return total
 
 
 def _conversion(source: DType, target: DType) -> str:

@@ -34,12 +34,13 @@ def fold(
     return _Evaluation(nodes, arrays, outputs, sizes).arrays(Precision.DECLARED)
 
 
-def fold_into(nodes: Iterable[Node], arrays: Mapping[Tensor, Array], output: Tensor, memory: Array) -> None:
-    """As `fold`, into a contiguous array of the output's shape and type."""
-    evaluation = _Evaluation(nodes, arrays, [output], {})
-    (held,) = evaluation.run(Precision.DECLARED, {}, {(output,): memory})
-    if not np.may_share_memory(held.array, memory):
-        memory[...] = held.array
+def fold_into(nodes: Iterable[Node], arrays: Mapping[Tensor, Array], outputs: Mapping[Tensor, Array]) -> None:
+    """As `fold`, into contiguous arrays of the outputs' shapes and types."""
+    evaluation = _Evaluation(nodes, arrays, list(outputs), {})
+    results = evaluation.run(Precision.DECLARED, {}, {(output,): memory for output, memory in outputs.items()})
+    for held, memory in zip(results, outputs.values(), strict=True):
+        if not np.may_share_memory(held.array, memory):
+            memory[...] = held.array
 
 
 def sample(

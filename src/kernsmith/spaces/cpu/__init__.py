@@ -5,6 +5,7 @@ from functools import partial
 from kernsmith.schedule import Schedule
 from kernsmith.spaces.cpu.contraction import contraction
 from kernsmith.spaces.cpu.dots import round_operands
+from kernsmith.spaces.cpu.pairing import pairing, pairing_options
 from kernsmith.spaces.cpu.products import ranked_sides
 from kernsmith.spaces.cpu.recurrences import recurrence
 from kernsmith.spaces.cpu.rows import rows
@@ -34,10 +35,12 @@ def _single(schedule: Schedule, cpu: Cpu, group: Group) -> None:
     nest = Nest.of(schedule, group.root)
     if nest.sides() and (tile := schedule.choose("winograd", algorithms(schedule, cpu, nest))):
         return winograd(schedule, cpu, group.root, tile, group.epilogue)
+    if any(options := pairing_options(schedule, cpu, nest)) and schedule.choose("paired", options):
+        return pairing(schedule, cpu, group.root, group.epilogue)
     nest = split_by_digits(schedule, nest, tails=not nest.sides())
     if not (sides := ways_to_tile(nest)):
         return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)
     ranked = [None if option is None else sides.index(option) for option in ranked_sides(schedule, cpu, nest)]
     if (side := schedule.choose("columns", ranked)) is None:
         return vectorise(schedule, cpu, group.root, epilogue=group.epilogue)
-    return contraction(schedule, cpu, group.root, side, group.epilogue)
+    contraction(schedule, cpu, group.root, side, group.epilogue)

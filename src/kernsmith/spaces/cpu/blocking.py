@@ -51,7 +51,7 @@ def choose_blocking(
 
     room, batch = cpu.l2_bytes // 2, size(sides.batch)
     left_bytes = sum(nest.footprint(r) // size(r.variables & {*sides.batch}) for r in sides.left)
-    right_bytes = size(sides.columns + sides.depth) * max(access.dtype.bytes for access in sides.right)
+    right_bytes = sum(size(r.variables & {*sides.columns, *sides.depth}) * r.dtype.bytes for r in sides.right)
     left = operand(sides.left, left_bytes, loops.row_tiles)
     right = operand(sides.right, right_bytes, loops.column_tiles)
     holds_rows = _holds_rows(schedule, left, right, size(sides.rows + sides.columns) * 4, room)
@@ -96,16 +96,20 @@ def choose_blocking(
 
 
 def _holds_rows(schedule: Schedule, left: _Operand, right: _Operand, result_bytes: int, room: int) -> bool:
+    spacious = room + room // 8  # A block that is a little too large stays in cache too.
+
     def traffic(held: _Operand, streamed: _Operand) -> int:
         """A pass over the streamed operand for each held block, and a visit to the sums for each further pass."""
-        moved = held.bytes + streamed.bytes * math.ceil(held.bytes / room)
+        moved = held.bytes + streamed.bytes * math.ceil(held.bytes / spacious)
         moved += 2 * (held.fewest_passes(room) - 1) * result_bytes
         # Weights too large to stay in cache had better stream, since a stream can be fetched ahead.
-        return moved + held.bytes * (held.is_weights and held.bytes > room)
+        return moved + held.bytes * (held.is_weights and held.bytes > spacious)
 
     costs = {"columns": traffic(right, left), "rows": traffic(left, right)}
-    if left.bytes > room and not right.is_weights:
+    if left.bytes > spacious and not right.is_weights:
         costs["rows"] += 2 * right.bytes  # It must be packed whole first, in a pass of its own.
+    if left.is_weights and right.fewest_passes(room) > 1:
+        costs["columns"] += 2 * right.bytes  # The scratch area holds few rows, and each block of them packs it again.
     return schedule.choose("hold", sorted(costs, key=costs.__getitem__)) == "rows"
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernsmith.ir.expr import Read
+from kernsmith.ir.expr import Expr, Read, halves, reads
 from kernsmith.ir.program import MAX_TAIL_LENGTHS
 from kernsmith.ir.size import greatest, least, typical
 from kernsmith.schedule import Schedule
@@ -54,8 +54,11 @@ class _Use:
     streams: bool
 
 
-def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: Sequence[str]) -> None:
-    """Schedule a top-level contraction by its `side`th choice of columns."""
+def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: Sequence[str]) -> str | None:
+    """Schedule a top-level contraction by its `side`th choice of columns.
+
+    Returns a loop, if there is one, of which each iteration takes whole rows that few others take.
+    """
     nest = Nest.of(schedule, stage)
     dots = [dot.name for dot in dots_for(schedule, cpu, nest, ways_to_tile(nest)[side])]
     if dot := DOTS.get(schedule.choose("instruction", [*dots, "plain"])) if dots else None:
@@ -135,6 +138,7 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
         schedule.use_atom(stage, dot.name)
     for name in late if in_scratch else take_epilogue(schedule, late, held):
         vectorise(schedule, cpu, name)
+    return strips.at if not passes and size([schedule.counter(column_blocks)]) <= 2 else None
 
 
 def _register_tile(schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, spare: int) -> Tile:
@@ -143,7 +147,15 @@ def _register_tile(schedule: Schedule, cpu: Cpu, nest: Nest, sides: Sides, spare
     if any(least(var.extent) < SHORT_RUN < greatest(var.extent) for var in sides.rows):
         tallest = MAX_TAIL_LENGTHS  # Each length that a run-time tail can have gets code of its own.
     lanes = lanes_for(cpu, nest.leaf)
-    return choose_tile(schedule, tiles_by_speed(cpu, lanes, size(sides.rows), size(sides.columns), tallest, spare))
+    # Where the factors each combine a row's elements with a column's, all of those are live at once, and so are they.
+    combined = sum(_combines(factor, sides) for factor in halves(nest.leaf.values[0]) or ())
+    operands = len(sides.right) if combined else 1
+    rows, columns = size(sides.rows), size(sides.columns)
+    return choose_tile(schedule, tiles_by_speed(cpu, lanes, rows, columns, tallest, spare + combined, operands))
+
+
+def _combines(factor: Expr, sides: Sides) -> bool:
+    return all(not set(side).isdisjoint(reads(factor)) for side in (sides.left, sides.right))
 
 
 def _inside(schedule: Schedule, stage: str, how: _Use, at: str | None) -> list[str]:

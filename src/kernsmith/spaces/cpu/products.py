@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernsmith.ir.expr import Memory, Read
+from kernsmith.ir.expr import Holds, Memory, Read, walk
 from kernsmith.ir.index import Var, flattened, unflattened
 from kernsmith.ir.size import product
 from kernsmith.schedule import Schedule
@@ -18,6 +18,7 @@ from kernsmith.spaces.nest import Nest, Sides, conversion_steps, is_constant, na
 from kernsmith.targets.hardware import Cpu
 
 SHORT_RUN = 32  # A loop of fewer steps than this does not repay what is done before it.
+MAX_UNROLLED = 8  # Steps of a reduction that are unrolled whole.
 FEW_ROWS = 12  # An operand that only this many rows use is not worth packing.
 
 
@@ -119,8 +120,16 @@ def tiled(
     left = max(sides.left, key=nest.footprint)
     # A tap that slides along the tile's rows does not, or LLVM would keep the elements that they share in registers.
     sliding = {var for index in left.indices if index.variables & {*sides.rows[-1:]} for var in index.variables}
+    # One that picks the form of a term goes inside all, where unrolling decides it.
+    picking = {var for node in walk(*nest.leaf.values) if isinstance(node, Holds) for var in node.variables}
     order = {
-        v: (v not in sliding, v not in left.guard.variables, -stride(left.tensor, left.indices, v)) for v in sides.depth
+        v: (
+            v in picking and size([v]) <= MAX_UNROLLED,
+            v not in sliding,
+            v not in left.guard.variables,
+            -stride(left.tensor, left.indices, v),
+        )
+        for v in sides.depth
     }
     depth = [name for name in names(sorted(sides.depth, key=order.__getitem__)) if name not in terms]
     schedule.reorder(*names(sides.batch + sides.rows + sides.columns), *depth, *terms)
@@ -147,7 +156,7 @@ def unroll(schedule: Schedule, loops: Tiled, factor: int) -> str | None:
     last = schedule.counter(name)
     tails = [c + last.index + 1 for c in schedule.stage(loops.stage).guard.conditions if last in c.variables]
     ends = [extent for tail in tails for extent in (tail.offset, *tail.terms.values())]
-    if isinstance(last.extent, int) and last.extent <= 8 and not ends:
+    if isinstance(last.extent, int) and last.extent <= MAX_UNROLLED and not ends:
         schedule.bind(name, "unrolled")
         return outer[-1] if outer else None
     if factor := next((n for n in range(factor, 1, -1) if all(end % n == 0 for end in (last.extent, *ends))), 0):

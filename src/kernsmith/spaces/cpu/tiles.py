@@ -64,13 +64,15 @@ class Tile:
         return total * (1 + 0.003 * (bool(rows % self.rows) + bool(columns % self.columns)))
 
 
-def tiles_by_speed(cpu: Cpu, lanes: int, rows: int, columns: int, tallest: int = 14, spare: int = 0) -> list[Tile]:
+def tiles_by_speed(
+    cpu: Cpu, lanes: int, rows: int, columns: int, tallest: int = 14, spare: int = 0, operands: int = 1
+) -> list[Tile]:
     """The tiles whose accumulators and operands all stay in registers, with some to spare, fastest first."""
     fitting = [
         Tile(r, v, lanes)
         for r in range(1, min(rows, tallest) + 1)
         for v in range(1, min(math.ceil(columns / lanes), 8) + 1)
-        if r * v + (v if r > 1 else 0) + 1 + spare <= cpu.vector_registers
+        if r * v + operands * ((v if r > 1 else 0) + 1) + spare <= cpu.vector_registers
     ]
     fitting.sort(key=lambda tile: tile.cycles(rows, columns))
     return [tile for tile in fitting[:8] if tile.cycles(rows, columns) < 1.35 * fitting[0].cycles(rows, columns)]
@@ -78,7 +80,7 @@ def tiles_by_speed(cpu: Cpu, lanes: int, rows: int, columns: int, tallest: int =
 
 def ways_to_tile(nest: Nest) -> list[Sides]:
     """A contraction's sides. Where the columns are an image's, each of its rows may also be a matrix of its own."""
-    whole = nest.sides()
+    whole = nest.sides(combined=True)
     images = (sides for sides in whole if len(sides.columns) > 1 and nest.output_stride(sides.columns[-1]) == 1)
     return whole + [replace(s, batch=s.batch + s.columns[:-1], columns=s.columns[-1:]) for s in images]
 
