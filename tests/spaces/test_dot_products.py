@@ -45,8 +45,11 @@ def defined(declaration):
     return "\n".join([*lines, f"ret {total} %sum{terms}", "}"])
 
 
-def emulated(executable):
+def runnable(executable):
+    """With the instructions that this processor lacks written out."""
     host, intrinsic = ks.Target("cpu").hardware, rf"@llvm\.x86\.\w+\.({'|'.join(MEANINGS)})\.(\d+)"
+    if executable.plan.hardware.features <= host.features:
+        return executable
 
     def rebuilt(kernel):
         text = re.sub(intrinsic, r"@\1", re.sub(rf"declare .*{intrinsic}.*", defined, kernel.source))
@@ -81,7 +84,7 @@ def test_products_of_narrow_types_are_right_at_any_point_of_the_space(processor,
     for seed in range(6):
         module, arrays, expected = narrow_product(seed + 8 * len(left + right), left, right)
         executable, traces = compiled_with(module, target, default_space, keeping_the_instruction(seed))
-        assert_is_the_product(emulated(executable)(*arrays), expected)
+        assert_is_the_product(runnable(executable)(*arrays), expected)
         used |= instructions(traces)
     assert used == {instruction}
 
@@ -120,7 +123,7 @@ def test_precision_puts_a_float32_model_on_the_bfloat16_instruction():
     assert sum("dpbf16ps" in kernel.source for kernel in executable.kernels) == 2
     image, first, second = (torch.from_numpy(array).bfloat16().double() for array in (image, first, second))
     expected = torch.conv2d(torch.conv2d(image, first, None, 2, 2).relu().bfloat16().double(), second).numpy()
-    assert np.linalg.norm(emulated(executable)(image.float().numpy()) - expected) < 1e-4 * np.linalg.norm(expected)
+    assert np.linalg.norm(runnable(executable)(image.float().numpy()) - expected) < 1e-4 * np.linalg.norm(expected)
 
 
 def linear_layer(left, right):
