@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.cases import Case
 from benchmarks.sides import OURS
+from benchmarks.worker import settle
 
 
 @dataclass
@@ -77,6 +78,7 @@ def measure(case: Case, sides: list[Side], settings: dict[str, Any], rounds: int
                 tolerance = case.tolerance if side.name in OURS else case.peer_tolerance
                 if not result.relative_error <= tolerance:
                     result.error = f"wrong answer: relative error {result.relative_error:.2g}"
+    settle()  # Checking an answer starts NumPy's own threads, which would spin through the first side's round.
     for number in range(rounds):
         first = number % len(sides)
         for side in sides[first:] + sides[:first]:
