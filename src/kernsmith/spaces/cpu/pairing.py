@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernsmith.ir.expr import reads
+from kernsmith.ir.expr import Read, reads
 from kernsmith.ir.size import greatest
 from kernsmith.schedule import Schedule
-from kernsmith.schedule.pairing import product_of
+from kernsmith.schedule.pairing import Product, product_of
 from kernsmith.spaces.cpu.contraction import contraction
-from kernsmith.spaces.cpu.products import ranked_sides
+from kernsmith.spaces.cpu.products import contiguous, ranked_sides
 from kernsmith.spaces.cpu.tiles import PRODUCTS_PER_CYCLE, lanes_for, ways_to_tile
 from kernsmith.spaces.cpu.vectors import vectorise
-from kernsmith.spaces.nest import Nest, stride
+from kernsmith.spaces.nest import Nest
 from kernsmith.targets.hardware import Cpu
 from kernsmith.targets.processors import CACHE_LINE
 
 SAVING = 0.21  # Of the products' time. A third is the most that there could be.
 ROW_CYCLES, TERM_CYCLES, OUTPUT_CYCLES = 60, 0.45, 0.1  # What scaling costs.
+LAUNCH_CYCLES = 20_000
+MARGIN = 1.5  # By which the estimates may be off.
 MANY_ROWS = 32
 
 
@@ -27,18 +29,29 @@ def pairing_options(schedule: Schedule, cpu: Cpu, nest: Nest) -> list[bool]:
         return [False]
     rows, terms, columns = found.sizes
     saved = SAVING * columns * terms / lanes_for(cpu, nest.leaf) / PRODUCTS_PER_CYCLE
-    spent = ROW_CYCLES + TERM_CYCLES * terms + OUTPUT_CYCLES * columns
+    planar = _is_planar(nest, found)
+    spent = (ROW_CYCLES + TERM_CYCLES * terms + OUTPUT_CYCLES * columns) * (1 + planar) + LAUNCH_CYCLES / rows
+    # Scaling an image by strides, or interleaving the results, costs what pairing saves.
+    regular = len(found.columns) == 1 and (not planar or contiguous(_source(nest, found), found.rows[-1:]))
     # Sixteen registers leave room for only a small tile, and few rows wait for their weights either way.
-    repays = saved > spent and rows >= MANY_ROWS and cpu.vector_registers > 16
-    return [repays, not repays] if 2 * saved > spent else [False]
+    repays = saved > MARGIN * spent and regular and rows >= MANY_ROWS and cpu.vector_registers > 16
+    return [repays, not repays] if MARGIN * saved > spent else [False]
+
+
+def _source(nest: Nest, found: Product) -> Read:
+    return max(reads(found.data), key=nest.footprint)
+
+
+def _is_planar(nest: Nest, found: Product) -> bool:
+    """Whether a row's elements lie apart."""
+    return not contiguous(_source(nest, found), [found.term])
 
 
 def pairing(schedule: Schedule, cpu: Cpu, stage: str, epilogue: Sequence[str]) -> None:
     nest = Nest.of(schedule, stage)
     found = product_of(nest.leaf.as_stage(nest.loops), schedule.program.constant)
     assert found is not None
-    source = max(reads(found.data), key=nest.footprint)
-    planar = stride(source.tensor, source.indices, found.term) > 1
+    planar = _is_planar(nest, found)
     *_, largest, scale, gain, data, pairs, products = schedule.rewrite(stage, "paired")
     rank = len(found.rows)
     if planar:
