@@ -189,10 +189,11 @@ def quantised_linear(draw):
     return ks.ops.linear(draw.input(draw.maybe_dim("rows"), depth), weight)
 
 
-def squared_distances(draw):
+def distances(draw):
     rows, depth, columns = draw.maybe_dim("rows"), draw.size(), draw.size()
     a, b, k = draw.input(rows, depth), draw.either(columns, depth), ks.reduce_axis(depth)
-    return ks.compute((rows, columns), lambda i, j: ks.sum((a[i, k] - b[j, k]) * (a[i, k] - b[j, k]), axis=k))
+    length = draw.pick(abs, lambda gap: gap * gap)
+    return ks.compute((rows, columns), lambda i, j: ks.sum(length(a[i, k] - b[j, k]), axis=k))
 
 
 KINDS = {
@@ -201,7 +202,7 @@ KINDS = {
         *(matmul, batched_matmul, convolution, grouped_convolution, pool, reduction, argmax, softmax),
         *(layer_norm, attention, rearrangement, gather, scatter, running_sum, three_operands),
         *(gram, gathered_product, transposed_convolution, two_layers, quantised_linear, recurrent_layer),
-        squared_distances,
+        distances,
     )
 }
 

@@ -90,13 +90,13 @@ class Nest:
     def sides(self, combined: bool = False) -> list[Sides]:
         """The ways to see a sum of products as a batch of matrix products: one for each choice of the columns.
 
-        With `combined`, each factor may combine a row's element with a column's, as in a squared distance.
+        With `combined`, each factor may combine a row's element with a column's, as in a distance.
         """
         leaf = self.leaf
         if leaf.reducer is None or leaf.reducer.op is not Op.ADD or not self.reduced:
             return []
         operands = [factor for factor in factors(leaf.values[0]) if reads(factor)]
-        if combined and len(operands) > 1 and all(factor.variables >= {*self.spatial} for factor in operands):
+        if combined := combined and all(factor.variables >= {*self.spatial} for factor in operands):
             operands = [*_direct_reads(*operands)]
         users = {var: frozenset(n for n, f in enumerate(operands) if var in f.variables) for var in self.spatial}
         found = []
@@ -111,7 +111,9 @@ class Nest:
                 batch = [var for var in self.spatial if var not in columns and var not in rows]
                 on_right = _direct_reads(*(operands[n] for n in sorted(right)))
                 on_left = [access for access in _direct_reads(*operands) if access not in on_right]
-                if on_left and on_right:
+                # Reads that are merely added up gain by a tile only if each is shared, along the whole sum.
+                shared = rows and all(any(r.variables >= {*self.reduced} for r in side) for side in (on_left, on_right))
+                if on_left and on_right and (shared or not combined):
                     found.append(Sides(batch, rows, columns, self.reduced, on_left, on_right))
         return found
 

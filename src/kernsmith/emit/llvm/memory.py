@@ -101,6 +101,10 @@ class Buffers:
         test = Value("true", "i1") if access.guard.always else self._indices.guard(access.guard)
         if stride is not None and address.within(tensor.size) and (test.lanes or tensor.memory is Memory.REGISTER):
             return writer.select(test, self._strided(tensor, self.pointer(tensor, first), lanes, stride), fill)
+        if test.lanes and not lanes:
+            # One element, which some lanes want: far quicker loaded once than gathered.
+            element = self._load(Read(tensor, (address,), Guard.inside([address], [tensor.size])))
+            return writer.select(test, element, fill)
         if not test.lanes and isinstance(stride, int) and 0 <= stride * lanes * tensor.dtype.bytes < ZERO_BYTES // 2:
             value = self._strided(tensor, self._or_zeros(access, first, test), lanes, stride)
             return value if access.fill == 0 else writer.select(test, value, fill)
