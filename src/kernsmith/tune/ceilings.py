@@ -56,9 +56,9 @@ class Ceilings:
 
     def peak_share(self, task: Task, record: TuningRecord, probed: Probed) -> float | None:
         """The record's share of the arithmetic peak, where that is known well enough to steer the search."""
-        # A rewrite does fewer operations than the task counts.
+        # A rewrite does fewer multiplications than the task counts, and a dense task has one to try.
         is_rewritten = any(isinstance(step, Call) and step.primitive == "rewrite" for step in record.trace.steps)
-        if is_rewritten or task not in self._float32 or task.flops < _PEAK_WORTH_KNOWING:
+        if is_rewritten or task.dense or task not in self._float32 or task.flops < _PEAK_WORTH_KNOWING:
             return None
         rate = task.flops / record.seconds
         self._fastest = max(self._fastest, rate)
