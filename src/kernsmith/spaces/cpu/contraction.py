@@ -73,7 +73,8 @@ def contraction(schedule: Schedule, cpu: Cpu, stage: str, side: int, epilogue: S
     # Lanes that lie apart in the result are stored one by one, unless they would share a few sets of the cache.
     crowded = (apart := nest.output_stride(sides.columns[-1])) % ALIASED_STRIDE == 0
     turned = apart != 1 and schedule.choose("turn_in_scratch", [crowded, not crowded])
-    divides = -size(sides.rows[-1:]) % tile.rows < 0.03 * size(sides.rows[-1:])
+    # A tail in each row of an image wastes little, but leaves gaps among the sums that are to be turned.
+    divides = -size(sides.rows[-1:]) % tile.rows <= (0 if turned else 0.03 * size(sides.rows[-1:]))
     whole_rows = len(sides.rows) > 1 and schedule.choose("whole_rows", [divides, not divides])
     loops = tiled(schedule, nest, sides, tile, whole_rows, terms)
     threads = cpu.threads if nest.points >= 8 * PARALLEL_POINTS else 1

@@ -60,6 +60,8 @@ class Tile:
         vectors = math.ceil(columns / self.lanes)
         across = [(self.vectors, vectors // self.vectors), (vectors % self.vectors, 1)]
         total = sum(m * n * step_cycles(r, v) for r, m in down for v, n in across if r and v)
+        # A tile that takes all the rows reads the other operand only once, and if wide enough as fast as it can come.
+        total *= 0.92 if self.rows >= rows and self.vectors > 2 else 1
         # Each kind of tail is more code, and a test in every tile.
         return total * (1 + 0.003 * (bool(rows % self.rows) + bool(columns % self.columns)))
 
