@@ -235,12 +235,12 @@ def _across_outputs(
     )
     tallest = max(1, min(budget * lanes // max(width, lanes), 160 // size(nest.reduced) if window else 4))
     shared = _shared_loads(nest, down) if down else 0
-    # A pool has no weights for its rows to share, and each further row is a further stream to fetch.
-    usual = (
-        min(tallest, 4 * lanes // width if shared else 1)
-        if window and len(nest.leaf.reads) == 1 and not whole
-        else tallest
-    )
+    usual = tallest
+    if window and not whole and len(nest.leaf.reads) == 1:
+        # A pool has no weights for its rows to share, and each further row is a further stream to fetch.
+        usual = min(tallest, 4 * lanes // width if shared else 1)
+    elif window and not whole and not shared:
+        usual = min(tallest, 4 * lanes // width)  # Enough to hide latency. More only crowd the registers.
     height = size([down]) if down and (not apart or whole or shared) else 1
     height = schedule.choose("rows", [balanced(height, n) for n in (usual, tallest, tallest // 2, tallest * 3 // 2)])
     chunks, vector = schedule.split(lane.name, width)
