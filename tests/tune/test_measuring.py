@@ -109,7 +109,8 @@ def test_cold_weights_have_enough_copies_to_overflow_the_cache(timers_made):
     for cold in (False, True):
         LocalRig(CPU.hardware, ks.EvaluatorConfig(), 1).measure(Job("linear", built, cold), np.inf)
     (_, warm), (_, cold) = timers_made
-    assert warm == 1 and 1 << 20 < cold * 128 * 256 * 4 < 1 << 21
+    (packed,) = built.artifact.prepared[-1].outputs
+    assert warm == 1 and 1 << 20 < cold * packed.size * 4 < 1 << 21
 
 
 def test_each_alloc_repeat_has_buffers_of_its_own(timers_made):
